@@ -1,0 +1,40 @@
+"""Gives the tools the single-file scripts, which hold the only loader and simulator code."""
+
+import argparse
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+ALGORITHMS = ["bdql", "bdql_bc", "bql_mlp", "bcq"]
+
+sys.path.insert(0, str(ROOT / "algorithms"))
+import bdql  # noqa: E402
+
+__all__ = ["ALGORITHMS", "ROOT", "bdql", "command_line", "count", "natural", "script", "script_of"]
+
+
+def script(name: str) -> Any:
+    if name not in ALGORITHMS:
+        raise bdql.UserError(f"unknown algorithm '{name}'{bdql.suggest(name, ALGORITHMS)}")
+    return importlib.import_module(name)
+
+
+def script_of(run_dir: Path) -> Any:
+    """The script that trained a run."""
+    return script(bdql.load(run_dir / "policy.pt")["algorithm"])
+
+
+def command_line(doc: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+
+def natural(text: str) -> int:
+    return int(bdql.convert("an option", int, text))
+
+
+def count(text: str) -> int:
+    if natural(text) == 0:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return natural(text)
