@@ -265,7 +265,7 @@ class WeightAverage(nn.Module):
 
     @torch.no_grad()
     def update(self, actor: nn.Module, step: Tensor, out: nn.Module) -> None:
-        since = (step - self.start).clamp(min=0)
+        since = (step - self.start).clamp(min=0).double()
         share = (since % self.every == 0) / (since / self.every + 1)
         for mean, new, result in zip(
             self.mean.parameters(), actor.parameters(), out.parameters(), strict=True
@@ -401,7 +401,8 @@ class Adam(nn.Module):
     def __init__(self, net: nn.Module, lr: float, max_norm: float = 0.0) -> None:
         super().__init__()
         self.weights, self.lr, self.max_norm = list(net.parameters()), lr, max_norm
-        self.steps = nn.Buffer(self.weights[0].new_zeros((), dtype=torch.float64))
+        # Not a float64 scalar: torch.compile 2.13 silently drops in-place changes to those.
+        self.steps = nn.Buffer(self.weights[0].new_zeros(1, dtype=torch.int64))
         self.first = nn.ParameterList(torch.zeros_like(w) for w in self.weights)
         self.second = nn.ParameterList(torch.zeros_like(w) for w in self.weights)
 
@@ -412,9 +413,11 @@ class Adam(nn.Module):
                 norm = torch.stack([g.square().sum() for g in grads]).sum().sqrt()
                 scale = (self.max_norm / (norm + 1e-6)).clamp(max=1)
                 grads = tuple(g * scale for g in grads)
-            self.steps.add_(1)
-            decay = torch.stack([1 - 0.9**self.steps, (1 - 0.999**self.steps).sqrt()])
-            first_bias, second_bias = decay.to(loss.dtype)
+            steps = self.steps.add_(1).double()
+            first_bias, second_bias = (
+                (1 - 0.9**steps).to(loss.dtype),
+                (1 - 0.999**steps).sqrt().to(loss.dtype),
+            )
             rate, epsilon = self.lr * second_bias / first_bias, 1e-8 * second_bias
             for w, g, m, v in zip(self.weights, grads, self.first, self.second, strict=True):
                 m.lerp_(g, 0.1)
@@ -507,38 +510,56 @@ def can_compile(device: torch.device) -> bool:
     return bool(compiler) and headers and kernels
 
 
+def capture(update: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:
+    """Record `update` as one CUDA graph, which each call replays on new inputs."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            update(*inputs)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        output = update(*inputs)
+
+    def replay(*draws: Tensor) -> Tensor:
+        torch._foreach_copy_(inputs, draws)
+        graph.replay()
+        return output
+
+    return replay
+
+
 def accelerate(stage: Stage, device: torch.device, compiled: bool) -> tuple[Callable[..., Tensor], list[str]]:
     """The update as one compiled (on CUDA, captured) graph, and the names of what it returns."""
 
-    def update(*draws: Tensor) -> Tensor:
+    def plain(*draws: Tensor) -> Tensor:
         return torch.stack(list(stage.update(*draws).values())).detach()
 
-    # Warming up makes real updates, which are undone below.
+    def changes(update: Callable[..., Any]) -> tuple[Any, list[Tensor]]:
+        state.load_state_dict(before)
+        result = update(*stage.draw(Random(0, "trial", device)))
+        moved = [
+            (now - before[k]).double() for k, now in state.state_dict().items() if now.dtype != torch.bool
+        ]
+        state.load_state_dict(before)
+        return result, moved
+
     state = nn.ModuleList(stage.modules)
-    before, example = copy.deepcopy(state.state_dict()), stage.draw(Random(0, "warm-up", device))
-    names = list(stage.update(*example))
-    fast: Any = update
+    before, fast = copy.deepcopy(state.state_dict()), plain
+    values, expected = changes(stage.update)
+    names = list(values)
+    del values  # a live autograd graph would tie the weights to this CUDA stream
     if compiled:
-        fast = torch.compile(update, fullgraph=True, dynamic=False, isolate_recompiles=True)
+        fast = torch.compile(plain, fullgraph=True, dynamic=False, isolate_recompiles=True)
         with torch._dynamo.config.patch(trace_autograd_ops=True):
-            fast(*example)
+            changes(fast)
     if device.type == "cuda":
-        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(3):
-                fast(*example)
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph):
-            output = fast(*example)
-
-        def replay(*draws: Tensor) -> Tensor:
-            torch._foreach_copy_(example, draws)
-            graph.replay()
-            return output
-
-        fast = replay
-    state.load_state_dict(before)
+        fast = capture(fast, stage.draw(Random(0, "capture", device)))
+    # Compilers have bugs. One trial update must move each tensor much as the plain code does.
+    pairs = zip(changes(fast)[1], expected, strict=True)
+    if not all((found - wanted).norm() <= 0.75 * wanted.norm() + 1e-6 for found, wanted in pairs):
+        warnings.warn(f"the fast {stage.name} update is wrong here; using the plain one", stacklevel=2)
+        fast = plain
     return fast, names
 
 
@@ -655,10 +676,14 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def d4rl_path(name: str) -> Path:
+    folder = Path(os.environ.get("D4RL_DATASET_DIR") or "~/.d4rl/datasets").expanduser()
+    return folder / f"{name.removesuffix('-v2').replace('-', '_')}-v2.hdf5"
+
+
 def fetch_d4rl(name: str) -> Path:
     """The file in D4RL's own cache, downloaded if need be, and checked either way."""
-    folder = Path(os.environ.get("D4RL_DATASET_DIR") or "~/.d4rl/datasets").expanduser()
-    path = folder / f"{name.removesuffix('-v2').replace('-', '_')}-v2.hdf5"
+    path = d4rl_path(name)
     if path.exists():
         if file_sha256(path) != D4RL_SHA256[name]:
             raise UserError(
@@ -836,6 +861,7 @@ D4RL_TASKS = {  # gymnasium's model, and the returns that score 0 and 100
     "hopper": ("Hopper-v4", -20.272305, 3234.3),
     "walker2d": ("Walker2d-v4", 1.629008, 4592.3),
 }
+MAX_ENVS = 50  # episodes that step together
 MAX_EPISODE_STEPS = 100_000  # ends episodes in environments that have no time limit
 
 
@@ -850,6 +876,12 @@ def score(env: str, episode_return: float) -> float:
         return episode_return
     _, low, high = D4RL_TASKS[task]
     return 100 * (episode_return - low) / (high - low)
+
+
+def summarise_returns(env: str, returns: list[float]) -> dict[str, Any]:
+    scores, n = np.array([score(env, value) for value in returns]), len(returns)
+    error = scores.std() / max(n - 1, 1) ** 0.5
+    return {"score": scores.mean(), "standard_error": error, "return": np.mean(returns), "episodes": n}
 
 
 def restore_d4rl_physics(env: Any) -> None:
@@ -1253,7 +1285,7 @@ class Run:
     def play(self, agent: Agent, episodes: int, purpose: str) -> list[float]:
         """Returns of a float32 copy on the CPU, where small batches are fastest."""
         config, seed = self.config, subseed(self.config.seed, purpose)
-        while len(self.envs) < min(episodes, 50):
+        while len(self.envs) < min(episodes, MAX_ENVS):
             self.envs.append(make_env(config.env, config.simulator))
         policy = Policy(copy.deepcopy(agent).cpu(), self.scaling, seed)
         set_precision(policy, torch.float32)
@@ -1306,10 +1338,7 @@ class Run:
         played: dict[Agent, list[float]] = {}
         for name, agent in tqdm(agents.items(), "final evaluation") if self.envs else []:
             played[agent] = played.get(agent) or self.play(agent, config.final_episodes, "final")
-            scores = np.array([score(config.env, value) for value in played[agent]])
-            error = scores.std() / max(len(scores) - 1, 1) ** 0.5
-            results[name] |= {"score": scores.mean(), "standard_error": error, "episodes": len(scores)}
-            results[name]["return"] = statistics.fmean(played[agent])
+            results[name] |= summarise_returns(config.env, played[agent])
         if self.wandb:
             self.wandb.summary.update(results)
         stages = {

@@ -12,8 +12,6 @@ ALGORITHMS = ["bdql", "bdql_bc", "bql_mlp", "bcq"]
 sys.path.insert(0, str(ROOT / "algorithms"))
 import bdql  # noqa: E402
 
-__all__ = ["ALGORITHMS", "ROOT", "bdql", "command_line", "count", "natural", "script", "script_of"]
-
 
 def script(name: str) -> Any:
     if name not in ALGORITHMS:
@@ -38,3 +36,19 @@ def count(text: str) -> int:
     if natural(text) == 0:
         raise argparse.ArgumentTypeError("must be at least 1")
     return natural(text)
+
+
+def shipped_config(algorithm: str, task: str) -> Path:
+    return ROOT / "configs" / algorithm / f"{task}.yaml"
+
+
+def read_shipped_config(algorithm: str, task: str) -> dict[str, Any]:
+    """A config from configs/, usable from any working directory."""
+    values = bdql.read_yaml(shipped_config(algorithm, task))
+    if not Path(values["dataset"]).exists() and (ROOT / values["dataset"]).exists():
+        values["dataset"] = str(ROOT / values["dataset"])
+    return values
+
+
+def flags(values: dict[str, Any]) -> list[str]:
+    return [f"--{name}={value}" for name, value in values.items()]

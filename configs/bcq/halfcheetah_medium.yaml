@@ -1,0 +1,3 @@
+dataset: halfcheetah-medium-v2
+env: halfcheetah-medium-v2
+normalize_states: false

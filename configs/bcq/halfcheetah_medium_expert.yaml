@@ -1,0 +1,3 @@
+dataset: halfcheetah-medium-expert-v2
+env: halfcheetah-medium-expert-v2
+normalize_states: false

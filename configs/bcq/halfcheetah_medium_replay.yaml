@@ -1,0 +1,3 @@
+dataset: halfcheetah-medium-replay-v2
+env: halfcheetah-medium-replay-v2
+normalize_states: false

@@ -1,0 +1,3 @@
+dataset: hopper-medium-v2
+env: hopper-medium-v2
+normalize_states: false

@@ -1,0 +1,3 @@
+dataset: hopper-medium-expert-v2
+env: hopper-medium-expert-v2
+normalize_states: false

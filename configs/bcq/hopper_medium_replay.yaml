@@ -1,0 +1,3 @@
+dataset: hopper-medium-replay-v2
+env: hopper-medium-replay-v2
+normalize_states: false
