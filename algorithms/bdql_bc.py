@@ -22,6 +22,7 @@ import contextlib
 import copy
 import dataclasses
 import difflib
+import functools
 import hashlib
 import http.client
 import importlib.metadata
@@ -517,9 +518,15 @@ class Random:
         return torch.randn(shape, generator=self.source, device=self.device)
 
 
+@functools.cache
+def definitions(path: str) -> dict[str, ast.AST]:
+    """A script's functions and classes, read once: the file may be edited while a run goes on."""
+    return {getattr(node, "name", ""): node for node in ast.parse(Path(path).read_bytes()).body}
+
+
 def describe(config: RunConfig, settings: str, *code: Any) -> list[Any]:
     """What decides a stage's result, code included: an edited loss never meets stale weights."""
-    sources = [ast.unparse(ast.parse(inspect.getsource(piece))) for piece in code]
+    sources = [ast.unparse(definitions(inspect.getfile(inspect.unwrap(x)))[x.__name__]) for x in code]
     return [{name: getattr(config, name) for name in settings.split()}, sources]
 
 
@@ -603,7 +610,9 @@ def accelerate(stage: Stage, device: torch.device, compiled: bool) -> tuple[Call
         fast = capture(fast, stage.draw(Random(0, "capture", device)))
     # Compilers have bugs. One trial update must move each tensor much as the plain code does.
     pairs = zip(changes(fast)[1], expected, strict=True)
-    if not all((found - wanted).norm() <= 0.75 * wanted.norm() + 1e-6 for found, wanted in pairs):
+    if fast is not plain and not all(
+        (found - wanted).norm() <= 0.75 * wanted.norm() + 1e-6 for found, wanted in pairs
+    ):
         warnings.warn(f"the fast {stage.name} update is wrong here; using the plain one", stacklevel=2)
         fast = plain
     return fast, names
@@ -815,9 +824,11 @@ def load_dataset(name: str) -> Dataset:
             return dataclasses.replace(read_file(fetch_d4rl(name), ""), label=f"D4RL {name}", env=name)
         if path.is_file():
             return read_file(path, path.name)
-        if path.is_dir() or re.fullmatch(r"[\w/-]+-v\d+", name) and ("/" in name or not d4rl_task(name)):
+        # A bare id must be no D4RL name, nor a slip for one.
+        hint = "" if "/" in name else suggest(name, D4RL_SHA256)
+        if path.is_dir() or (re.fullmatch(r"[\w/-]+-v\d+", name) and not hint):
             return read_minari(name)
-        raise UserError(f"no such file, D4RL name or Minari id{suggest(name, D4RL_SHA256)}")
+        raise UserError(f"no such file, D4RL name or Minari id{hint}")
     except UserError as error:
         raise UserError(f"dataset {name}: {error}") from None
     except Exception as error:  # h5py, zipfile, zlib and minari each have errors of their own
@@ -1289,8 +1300,9 @@ class Run:
 
     def loop(self, progress: Progress) -> None:
         stage, self.stored_at = progress.stage, time.perf_counter()
+        self.store(progress)
         if progress.step == stage.steps:
-            return self.store(progress)
+            return
         set_precision(progress.state, getattr(torch, self.precision(stage)))
         if self.compiles(stage):
             print(f"{stage.name}: compiling (about half a minute the first time)", flush=True)
@@ -1308,7 +1320,7 @@ class Run:
                     means = progress.total / ((step - 1) % stage.log_every + 1)
                     progress.total = torch.zeros_like(means)
                     row = dict(zip(names, means.tolist(), strict=True)) | stage.watch(step)
-                if self.envs and (last or stage.eval_every and step % stage.eval_every == 0):
+                if self.envs and (last or (stage.eval_every and step % stage.eval_every == 0)):
                     row |= self.evaluate(progress)
                 if row:
                     progress.rows.append({"stage": stage.name, "step": step} | row)
@@ -1548,22 +1560,24 @@ def make_config(values: dict[str, Any]) -> TrainConfig:
 
 
 def parse_config(args: Sequence[str] | None = None) -> TrainConfig:
-    """Defaults, then --config, then flags. pyrallis gives the flags and their help."""
-    flags = pyrallis.argparsing.ArgumentParser(TrainConfig, add_help=False)
-    parser = argparse.ArgumentParser(
-        description=(__doc__ or "").partition("\n")[0], usage="%(prog)s [--config FILE] [--FIELD VALUE ...]",
-        parents=[flags], allow_abbrev=False, exit_on_error=False,
-    )  # fmt: skip
-    parser.add_argument("--config", dest="config_path", metavar="FILE", help="YAML file of fields")
-    for action in flags._actions:  # pyrallis's own decoding reads `flase` as true and 2.7 as 2
-        if action.default not in (None, ""):
-            action.help = f"{action.help} (default: {action.default})"
-        action.type, action.default, action.metavar = str, argparse.SUPPRESS, "X"
+    """Defaults, then --config, then flags."""
+    args = sys.argv[1:] if args is None else args
+    if {"-h", "--help"} & set(args):  # pyrallis reads the fields' comments, which takes seconds
+        usage, about = "%(prog)s [--config FILE] [--FIELD VALUE ...]", (__doc__ or "").partition("\n")[0]
+        pyrallis.argparsing.ArgumentParser(TrainConfig, usage=usage, description=about).parse_args(["--help"])
+    # Values stay text until `convert`: pyrallis's own decoding reads `flase` as true and 2.7 as 2.
+    parser = argparse.ArgumentParser(allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--config_path", "--config")
+    for name in TrainConfig.__dataclass_fields__:
+        parser.add_argument(f"--{name}", default=argparse.SUPPRESS)
     try:
         given, unknown = parser.parse_known_args(args)
     except argparse.ArgumentError as error:
         raise UserError(str(error)) from None
-    values = vars(given) | {word.lstrip("-").partition("=")[0]: "" for word in unknown[:1]}
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        raise UserError(f"unexpected {word}{suggest(word.lstrip('-'), TrainConfig.__dataclass_fields__)}")
+    values = vars(given)
     path = values.pop("config_path")
     return make_config((read_yaml(path) if path else {}) | values)
 

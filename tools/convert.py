@@ -26,16 +26,17 @@ def plain(name: Any) -> str:
 def read_csv(args: argparse.Namespace) -> Any:
     """The table, indexed by line number. Its header is the first line that names the reward."""
     with args.log.open(encoding=args.encoding, newline="") as file:
-        for (skip, line), separator in itertools.product(enumerate(itertools.islice(file, 100)), ",;\t|"):
+        for (index, line), separator in itertools.product(enumerate(itertools.islice(file, 100)), ",;\t|"):
             header = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             if len(header) > 1 and plain(args.reward) in map(plain, header):
+                skip = index
                 break
         else:
             raise bdql.UserError(f"none of the first 100 lines of {args.log} names a column '{args.reward}'")
     table = bdql.need("pandas").read_csv(
         args.log, sep=separator, skiprows=skip + 1, names=range(len(header)), encoding=args.encoding,
         decimal=args.decimal, skipinitialspace=True, skip_blank_lines=False, low_memory=False,
-        keep_default_na=False, na_values=[""], float_precision="round_trip",
+        keep_default_na=False, na_values=[""],
         dtype={i: str for i, name in enumerate(header) if plain(name) == plain(args.episode)},
     )  # fmt: skip
     if table.index.tolist() != list(range(len(table))):

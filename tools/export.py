@@ -44,7 +44,10 @@ def export(policy: bdql.Policy, noise_input: bool = False) -> bytes:
             dynamic_shapes=[batch] * len(example), verbose=False,
         )  # fmt: skip
     assert program is not None
-    return program.model_proto.SerializeToString()
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with the exporting machine's paths
+    return model.SerializeToString()
 
 
 def open_session(model: bytes) -> Any:

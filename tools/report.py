@@ -116,9 +116,9 @@ def main() -> None:
     names = {"": "shipped"} | {settings: f"S{i}" for i, settings in enumerate(changed, 1)}
     sections = [
         "# Results",
-        "Cells are the mean ± standard deviation over (seeds) / *the paper's score on D4RL at its full budget*. "
-        "Scores are D4RL-normalised on D4RL's three tasks and returns elsewhere. D-BC is the cloned diffusion "
-        "policy; Selected is the BDQL policy chosen without a simulator.",
+        "Cells are the mean ± standard deviation (seeds) / *the paper's score on D4RL at its full budget*. "
+        "Scores are D4RL-normalised on D4RL's three tasks and returns elsewhere. D-BC is the cloned "
+        "diffusion policy; Selected is the BDQL policy chosen without a simulator.",
         *(["\n".join(f"- {names[settings]}: {text(settings)}" for settings in changed)] if changed else []),
         "## Last policy, on fresh episodes",
         results(groups, "last", "score", names),
