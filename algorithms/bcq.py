@@ -367,6 +367,11 @@ def set_precision(module: nn.Module, precision: torch.dtype) -> None:
             net.precision = precision
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether bfloat16 is a gain: on a GPU these small products are bound by launches, not by maths."""
+    return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+
+
 def can_compile(device: torch.device) -> bool:
     compiler = shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
     headers = Path(sysconfig.get_path("include"), "Python.h").exists()
@@ -1034,8 +1039,7 @@ class Run:
 
     def claim(self) -> None:
         """Make the directory this run's, or find that it already is."""
-        cpu, path = self.device.type == "cpu", self.dir / "run.json"
-        bfloat16 = cpu and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+        path, bfloat16 = self.dir / "run.json", has_bfloat16(self.device)
         self.record = {"settings": self.settings, "device": self.device.type, "bfloat16": bfloat16}
         if path.exists():
             self.record = load(path)
@@ -1130,10 +1134,11 @@ class Run:
                     progress.check(progress.total)
                     means = progress.total / ((step - 1) % stage.log_every + 1)
                     progress.total = torch.zeros_like(means)
-                    row = dict(zip(names, means.tolist(), strict=True)) | stage.watch(step)
+                    row = dict(zip(names, means.tolist(), strict=True))
                 if self.envs and (last or (stage.eval_every and step % stage.eval_every == 0)):
                     row |= self.evaluate(progress)
                 if row:
+                    row |= stage.watch(step)
                     progress.rows.append({"stage": stage.name, "step": step} | row)
                     bar.set_postfix({k: v for k, v in row.items() if re.search("loss|score", k)}, False)
                     if self.wandb:

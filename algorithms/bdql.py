@@ -124,7 +124,7 @@ class TrainConfig(RunConfig):
     num_critics: int = 2  # the SARSA target is their minimum
     tau: float = 0.005  # rate at which the target critics follow
     finetune_q: str = "min"  # climb the critics' min or mean
-    finetune_on_target: bool = False  # climb the target critics instead
+    finetune_on_target: bool = True  # climb the target critics, a running average of the trained ones
     max_grad_norm: float = 5.0  # gradient clip in every stage; 0: none
 
     # endregion
@@ -375,7 +375,7 @@ class Selector(nn.Module):
         self.states, self.actions = data.states[rows], data.actions[rows]
         self.noise = random.normal(len(rows), clone.actor.noise_dim)
         self.choice, self.step = copy.deepcopy(clone), nn.Buffer(torch.tensor(0))
-        self.cloned = self.distances(clone)
+        self.cloned, self.last_step = self.distances(clone), config.finetune_steps
         self.budget = config.max_distance_ratio * self.cloned.mean().item()
         self.agreement = self.gradient_agreement(clone.critic)
         self.open = nn.Buffer(torch.tensor(self.agreement >= config.min_agreement))
@@ -394,11 +394,14 @@ class Selector(nn.Module):
 
     def watch(self, step: int, agent: Agent, swa: Agent) -> dict[str, float]:
         distance, swa_distance = (self.distances(a).mean().item() for a in (agent, swa))
-        if self.open and swa_distance <= self.budget:
-            self.choice.load_state_dict(swa.state_dict())
-            self.step.fill_(step)
-        else:
-            self.open.fill_(False)
+        if self.open and (step % 100 == 0 or step == self.last_step):  # whatever `eval_every` is
+            share = 1.0
+            if swa_distance > self.budget:  # go only the part of the way that the budget allows
+                reached = self.distances(self.choice).mean().item()
+                share = (self.budget - reached) / (swa_distance - reached) if reached < self.budget else 0.0
+                self.open.fill_(False)
+            follow(self.choice.actor, swa.actor, share)
+            self.step.add_(round(share * (step - int(self.step))))
         return {"distance": distance, "swa_distance": swa_distance}
 
     def notes(self) -> dict[str, Any]:
@@ -550,6 +553,11 @@ def set_precision(module: nn.Module, precision: torch.dtype) -> None:
     for net in module.modules():
         if isinstance(net, MLP):
             net.precision = precision
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether bfloat16 is a gain: on a GPU these small products are bound by launches, not by maths."""
+    return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
 def can_compile(device: torch.device) -> bool:
@@ -1219,8 +1227,7 @@ class Run:
 
     def claim(self) -> None:
         """Make the directory this run's, or find that it already is."""
-        cpu, path = self.device.type == "cpu", self.dir / "run.json"
-        bfloat16 = cpu and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+        path, bfloat16 = self.dir / "run.json", has_bfloat16(self.device)
         self.record = {"settings": self.settings, "device": self.device.type, "bfloat16": bfloat16}
         if path.exists():
             self.record = load(path)
@@ -1315,10 +1322,11 @@ class Run:
                     progress.check(progress.total)
                     means = progress.total / ((step - 1) % stage.log_every + 1)
                     progress.total = torch.zeros_like(means)
-                    row = dict(zip(names, means.tolist(), strict=True)) | stage.watch(step)
+                    row = dict(zip(names, means.tolist(), strict=True))
                 if self.envs and (last or (stage.eval_every and step % stage.eval_every == 0)):
                     row |= self.evaluate(progress)
                 if row:
+                    row |= stage.watch(step)
                     progress.rows.append({"stage": stage.name, "step": step} | row)
                     bar.set_postfix({k: v for k, v in row.items() if re.search("loss|score", k)}, False)
                     if self.wandb:

@@ -131,9 +131,10 @@ def test_sarsa_finds_the_known_q_of_a_chain():
 @pytest.mark.parametrize("script", [bdql, bql_mlp])
 def test_diffusion_keeps_two_modes_and_the_mlp_averages_them(script):
     data = tensors(pendulum_rows() | {"observations": np.zeros(400), "actions": np.tile([-0.6, 0.6], 200)})
-    config = script.TrainConfig(hidden_dim=48, actor_lr=3e-3, batch_size=128)
+    finer = {"diffusion_steps": 20} if script is bdql else {}  # five steps blur modes this close
+    config = script.TrainConfig(hidden_dim=48, actor_lr=3e-3, batch_size=128, **finer)
     actor = script.Agent(config, 1, 1).actor
-    fit(script.cloning(config, data, actor), 1000 if script is bdql else 100)
+    fit(script.cloning(config, data, actor), 2000 if script is bdql else 100)
     actions = actor(torch.zeros(1000, 1), bdql.Random(0, "test").normal(1000, actor.noise_dim))
     low, middle, high = (((actions - mode).abs() < 0.2).float().mean() for mode in (-0.6, 0, 0.6))
     assert (min(low, high) > 0.35 and middle < 0.05) if script is bdql else middle == 1, (low, middle, high)
@@ -224,12 +225,12 @@ def test_the_selector_stops_at_its_budget_and_distrusts_critics_that_disagree():
         agent.actor.net.head.bias.data.fill_(np.arctanh(value))
         return agent
 
-    for agreeing, step, action in [(True, 2, 0.14), (False, 0, 0.1)]:
+    for agreeing, step, action in [(True, 250, 0.15), (False, 0, 0.1)]:
         clone = acting(0.1)
         clone.critic.nets[1] = copy.deepcopy(clone.critic.nets[0])
         clone.critic.nets[1].head.weight.data *= 1 if agreeing else -1
         selector = bdql.Selector(config, data, clone)
-        for i, value in enumerate([0.12, 0.14, 0.2, 0.1], 1):  # the fourth is back inside, too late
-            selector.watch(i, acting(value), acting(value))
-        assert selector.notes()["selected_step"] == step
-        assert selector.choice.actor(data.states[:1]).item() == pytest.approx(action)
+        for i, value in enumerate([0.12, 0.14, 0.16, 0.1], 1):  # the fourth is back inside, too late
+            selector.watch(100 * i, acting(value), acting(value))
+        assert selector.notes()["selected_step"] == pytest.approx(step, abs=1)
+        assert selector.choice.actor(data.states[:1]).item() == pytest.approx(action, abs=1e-4)
