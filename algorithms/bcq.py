@@ -1298,7 +1298,6 @@ PATTERNS = {
 }
 RANGES = {  # for the numeric fields whose names match; any other is from 0 to 1e15
     "discount|tau|min_weight": (0, 1),
-    "min_agreement": (-1, 1),
     "diffusion_steps|num_critics": (1, 100),
     r"\w+_dim|\w+_samples": (1, 8192),
     r"batch_size|swa_every|\w+_episodes": (1, 1_000_000),

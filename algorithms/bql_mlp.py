@@ -122,8 +122,7 @@ class TrainConfig(RunConfig):
 
     # endregion
     # region selector-settings
-    max_distance_ratio: float = 1.5  # budget, as a multiple of the clone's distance from the data
-    min_agreement: float = 0.0  # keep the clone if the critics' action gradients agree less
+    max_distance_ratio: float = 1.2  # budget, as a multiple of the clone's distance from the data
 
     # endregion
 
@@ -321,9 +320,8 @@ def finetuning(config: TrainConfig, data: "Tensors", agent: Agent) -> "Stage":
 class Selector(nn.Module):
     """Chooses the policy to hand over without a simulator.
 
-    Climbing a frozen critic helps first and ruins the policy later. The choice is the last weight
-    average inside a budget on the distance from the dataset's actions, or the clone itself when
-    the critics disagree on which way is up.
+    Climbing a frozen critic helps first and ruins the policy later. The choice follows the weight
+    average until its distance from the dataset's actions reaches a budget, and stays there.
     """
 
     def __init__(self, config: TrainConfig, data: "Tensors", clone: Agent) -> None:
@@ -335,20 +333,12 @@ class Selector(nn.Module):
         self.choice, self.step = copy.deepcopy(clone), nn.Buffer(torch.tensor(0))
         self.cloned, self.last_step = self.distances(clone), config.finetune_steps
         self.budget = config.max_distance_ratio * self.cloned.mean().item()
-        self.agreement = self.gradient_agreement(clone.critic)
-        self.open = nn.Buffer(torch.tensor(self.agreement >= config.min_agreement))
+        self.open = nn.Buffer(torch.tensor(True))
 
     @torch.no_grad()
     def distances(self, agent: Agent) -> Tensor:
         """Half the mean absolute gap to the dataset's action: the stand-in for total variation."""
         return (agent.actor(self.states, self.noise) - self.actions).abs().mean(-1) / 2
-
-    def gradient_agreement(self, critic: Critic) -> float:
-        """Mean cosine between two critics' dQ/da on dataset rows; 0 for a lone critic."""
-        actions = self.actions.clone().requires_grad_()
-        slopes = [torch.autograd.grad(q(self.states, actions).sum(), actions)[0] for q in critic.nets]
-        cosines = [F.cosine_similarity(a, b).mean() for a, b in itertools.combinations(slopes, 2)]
-        return torch.stack(cosines).mean().item() if cosines else 0.0
 
     def watch(self, step: int, agent: Agent, swa: Agent) -> dict[str, float]:
         distance, swa_distance = (self.distances(a).mean().item() for a in (agent, swa))
@@ -365,7 +355,6 @@ class Selector(nn.Module):
     def notes(self) -> dict[str, Any]:
         return {
             "selected_step": int(self.step),
-            "critic_agreement": self.agreement,
             "cloning_distance": self.cloned.mean().item(),
             "cloning_distance_counts": self.cloned.histc(100, 0, 1).int().tolist(),
         }
@@ -1444,7 +1433,6 @@ PATTERNS = {
 }
 RANGES = {  # for the numeric fields whose names match; any other is from 0 to 1e15
     "discount|tau|min_weight": (0, 1),
-    "min_agreement": (-1, 1),
     "diffusion_steps|num_critics": (1, 100),
     r"\w+_dim|\w+_samples": (1, 8192),
     r"batch_size|swa_every|\w+_episodes": (1, 1_000_000),

@@ -1,7 +1,6 @@
 """The equations, against known values and against the plain version in tools/eager.py."""
 
 import copy
-import dataclasses
 
 import numpy as np
 import pytest
@@ -212,25 +211,17 @@ def test_bfloat16_stays_close_to_float32():
     assert rough.dtype == torch.float32 and 0 < (rough - exact).abs().max() < 5e-3
 
 
-def test_the_selector_stops_at_its_budget_and_distrusts_critics_that_disagree():
-    config, data = (
-        bdql.TrainConfig(hidden_dim=8, min_agreement=0.9),
-        tensors(pendulum_rows() | {"actions": np.zeros(400)}),
-    )
-    config = dataclasses.replace(config, max_distance_ratio=1.5)
-
+@pytest.mark.parametrize(("ratio", "step", "action"), [(1.5, 250, 0.15), (1, 0, 0.1), (3, 400, 0.11)])
+def test_the_selector_stops_at_its_budget(ratio, step, action):
     def acting(value):
         agent = bql_mlp.Agent(bql_mlp.TrainConfig(hidden_dim=8), 3, 1)
         agent.actor.net.head.weight.data.zero_()
         agent.actor.net.head.bias.data.fill_(np.arctanh(value))
         return agent
 
-    for agreeing, step, action in [(True, 250, 0.15), (False, 0, 0.1)]:
-        clone = acting(0.1)
-        clone.critic.nets[1] = copy.deepcopy(clone.critic.nets[0])
-        clone.critic.nets[1].head.weight.data *= 1 if agreeing else -1
-        selector = bdql.Selector(config, data, clone)
-        for i, value in enumerate([0.12, 0.14, 0.16, 0.1], 1):  # the fourth is back inside, too late
-            selector.watch(100 * i, acting(value), acting(value))
-        assert selector.notes()["selected_step"] == pytest.approx(step, abs=1)
-        assert selector.choice.actor(data.states[:1]).item() == pytest.approx(action, abs=1e-4)
+    data = tensors(pendulum_rows() | {"actions": np.zeros(400)})
+    selector = bdql.Selector(bdql.TrainConfig(max_distance_ratio=ratio), data, acting(0.1))
+    for i, value in enumerate([0.12, 0.14, 0.16, 0.11], 1):  # coming back inside is too late
+        selector.watch(100 * i, acting(value), acting(value))
+    assert selector.notes()["selected_step"] == pytest.approx(step, abs=1)
+    assert selector.choice.actor(data.states[:1]).item() == pytest.approx(action, abs=1e-4)
