@@ -125,7 +125,7 @@ class MLP(nn.Module):
         x = torch.cat(inputs, -1)
         for i, (layer, norm) in enumerate(zip(self.layers, self.norms, strict=True)):
             dtype = self.precision if i else x.dtype
-            x = self.activation(norm(F.linear(x.to(dtype), layer.weight.to(dtype)) + layer.bias))
+            x = self.activation(norm(F.linear(x.to(dtype), layer.weight.to(dtype)) + layer.bias))  # type: ignore
         return self.head(x)
 
 
@@ -419,7 +419,8 @@ def accelerate(stage: Stage, device: torch.device, compiled: bool) -> tuple[Call
     names = list(values)
     del values  # a live autograd graph would tie the weights to this CUDA stream
     if compiled:
-        fast = torch.compile(plain, fullgraph=True, dynamic=False, isolate_recompiles=True)
+        options: dict[str, Any] = {"fullgraph": True, "dynamic": False, "isolate_recompiles": True}
+        fast = torch.compile(plain, **options)
         with torch._dynamo.config.patch(trace_autograd_ops=True):
             changes(fast)
     if device.type == "cuda":
@@ -592,7 +593,7 @@ def check_size(size: int) -> None:
 def read_file(path: Path, label: str) -> Dataset:
     with contextlib.ExitStack() as stack:
         if path.suffix.lower() == ".npz":
-            source = stack.enter_context(np.lib.npyio.NpzFile(path))
+            source: Any = stack.enter_context(np.lib.npyio.NpzFile(stack.enter_context(path.open("rb"))))
             check_size(sum(entry.file_size for entry in source.zip.infolist()))
         else:
             source = stack.enter_context(h5py.File(path))
@@ -1040,6 +1041,7 @@ class Run:
     def claim(self) -> None:
         """Make the directory this run's, or find that it already is."""
         path, bfloat16 = self.dir / "run.json", has_bfloat16(self.device)
+        self.record: dict[str, Any]
         self.record = {"settings": self.settings, "device": self.device.type, "bfloat16": bfloat16}
         if path.exists():
             self.record = load(path)

@@ -101,7 +101,7 @@ def learn(name: str, batch: str, dataset: bdql.Dataset, args: Any, seed: int) ->
     data = bdql.make_tensors(dataset, scaling, needs_next_action=False)
     agent, stage, q = build(name, data, args.width, seed)
     update, _ = bdql.accelerate(stage, cpu, args.steps >= 10_000 and bdql.can_compile(cpu))
-    longer = {"max_episode_steps": max(limit, HORIZON)}
+    longer: dict[str, Any] = {"max_episode_steps": max(limit, HORIZON)}
     envs = [recording.Recorder(bdql.make_env(args.env, **longer)) for _ in range(EPISODES)]
     random, curve = bdql.Random(seed, name), []
     for step in range(1, args.steps + 1):

@@ -79,7 +79,7 @@ def q_learning(
 
 def outcome(mdp: MDP, batch: np.ndarray, constrained: bool) -> tuple[float, float]:
     """The learned policy's mean extrapolation error over the states, and its mean true value."""
-    allowed = batch.any(2) | (not constrained)
+    allowed = (batch.sum(2) > 0) | (not constrained)
     q = q_learning(mdp, batch, allowed)[-1]
     policy = np.where(allowed, q, -np.inf).argmax(1)
     true = evaluate(mdp, policy)[EVERY, policy]

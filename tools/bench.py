@@ -86,7 +86,7 @@ def updates(device: torch.device, args: Any) -> Rows:
         with FlopCounterMode(display=False) as flops:
             stepper(stage, stage.update, device)()
         square = torch.randn(512, 512, dtype=dtype, device=device)
-        calls = {
+        calls: dict[str, Any] = {
             "ours": stepper(stage, module.accelerate(stage, device, module.can_compile(device))[0], device),
             "no compiler": stepper(stage, module.accelerate(stage, device, False)[0], device),
             "eager": stepper(stage, getattr(oracle, name), device),
@@ -156,11 +156,12 @@ def eager_run(config: bdql.TrainConfig, device: torch.device) -> None:
         bdql.make_env(ENV),
     )
     oracle, critic = eager.BDQL(config, data, agent), agent.critic
-    for stage, update in [
+    stages: list[tuple[bdql.Stage, Any]] = [
         (bdql.cloning(config, data, agent.actor), oracle.cloning),
         (bdql.sarsa(config, data, critic, critic), oracle.sarsa),
         (bdql.finetuning(config, data, agent), oracle.finetuning),
-    ]:
+    ]
+    for stage, update in stages:
         step = stepper(stage, update, device)
         for n in range(1, stage.steps + 1):
             step()

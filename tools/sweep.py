@@ -73,7 +73,8 @@ def plan(path: Path, out: str | None = None) -> list[Job]:
     if len(axes[0]) * len(axes[1]) * len(axes[2]) * len(axes[3]) > MAX_RUNS:
         raise bdql.UserError(f"{path} asks for more than {MAX_RUNS} runs")
     fields = {a: {each.name for each in dataclasses.fields(script(a).TrainConfig)} for a in axes[1]}
-    folder, jobs = Path(out or str(spec["out"])).expanduser(), {}
+    folder = Path(out or str(spec["out"])).expanduser()
+    jobs: dict[tuple[str, ...], Job] = {}
     for variant, algorithm, seed, task in itertools.product(*axes):
         shared = overrides("settings", spec.get("settings")) | axes[3][task] | axes[0][variant]
         values = {"cache_dir": str(folder / "pretrained")}
