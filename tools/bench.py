@@ -176,11 +176,9 @@ def run(device: torch.device, args: Any) -> Rows:
         np.savez(f"{folder}/data.npz", **synthetic(1_000_000))  # type: ignore[arg-type]
         budgets = {"actor_steps": 1_000_000, "critic_steps": 1_000_000, "finetune_steps": 50_000}
         values = {name: max(steps // args.shrink, 100) for name, steps in budgets.items()}
-        config = bdql.make_config(
-            values | {"dataset": f"{folder}/data.npz", "env": ENV, "run_dir": f"{folder}/run", "cache_dir": "none"}
-            | {"device": str(device), "threads": args.threads, "final_episodes": 1}
-            | {"compile": bdql.can_compile(device)}
-        )  # fmt: skip
+        paths = {"dataset": f"{folder}/data.npz", "run_dir": f"{folder}/run", "cache_dir": "none"}
+        machine = {"device": str(device), "threads": args.threads, "compile": bdql.can_compile(device)}
+        config = bdql.make_config({**values, **paths, **machine, "env": ENV, "final_episodes": 1})
         seconds = {"ours": timed(bdql.train, config), "eager": timed(eager_run, config, device)}
     yield f"bdql run at 1/{args.shrink} of the budget, s", seconds
 

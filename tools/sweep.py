@@ -13,7 +13,7 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,7 +64,7 @@ def axis(spec: dict[str, Any], key: str) -> dict[str, dict[str, Any]]:
     return {n: overrides(n, entries[n]) if isinstance(entries, dict) else {} for n in names}
 
 
-def plan(path: Path, out: str | None = None) -> list[Job]:
+def plan(path: Path, out: str | None = None, extra: Sequence[str] = ()) -> list[Job]:
     """Every run of a sweep, checked. Runs that share pretrained stages lie far apart."""
     spec: dict[str, Any] = {"variants": "default", "out": f"runs/{path.stem}"} | bdql.read_yaml(path)
     for key in spec.keys() - set(KEYS):
@@ -77,6 +77,7 @@ def plan(path: Path, out: str | None = None) -> list[Job]:
     jobs: dict[tuple[str, ...], Job] = {}
     for variant, algorithm, seed, task in itertools.product(*axes):
         shared = overrides("settings", spec.get("settings")) | axes[3][task] | axes[0][variant]
+        shared |= dict(word.partition("=")[::2] for word in extra)
         values = {"cache_dir": str(folder / "pretrained")}
         if shipped_config(algorithm, task).exists():
             values |= read_shipped_config(algorithm, task)
@@ -172,6 +173,7 @@ def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("file", type=Path, help="a sweep file, or the name of a shipped one (paper)")
     parser.add_argument("--out", help="folder for the runs, in place of the file's")
+    parser.add_argument("--set", nargs="+", default=[], metavar="FIELD=VALUE", help="more shared settings")
     parser.add_argument("--workers", type=count, help="local runs at a time (default: one per GPU or core)")
     parser.add_argument("--ray", metavar="ADDRESS", help="run on a Ray cluster: auto, local or HOST:PORT")
     parser.add_argument("--cpus", type=count, default=1, help="for each run on Ray")
@@ -179,7 +181,7 @@ def main() -> None:
     parser.add_argument("--slurm", action="store_true", help="print a Slurm array script and run nothing")
     args = parser.parse_args()
     shipped = shipped_config("sweeps", args.file.name)
-    every = plan(shipped if shipped.exists() and not args.file.is_file() else args.file, args.out)
+    every = plan(shipped if shipped.exists() and not args.file.is_file() else args.file, args.out, args.set)
     jobs = [job for job in every if not job.finished()]
     print(f"{len(every)} runs, {len(every) - len(jobs)} already finished", file=sys.stderr)
     if not jobs:
