@@ -610,7 +610,10 @@ def read_minari(name: str) -> Dataset:
     if (folder := Path(name).expanduser()).is_dir():
         source = minari.MinariDataset(folder / "data" if (folder / "data").is_dir() else folder)
     else:
-        source = minari.load_dataset(name, download=True)
+        try:
+            source = minari.load_dataset(name, download=True)
+        except Exception as error:
+            raise UserError(f"no such folder, and Minari could not find or download it: {error}") from error
     width = 2 * spaces.flatdim(source.observation_space) + spaces.flatdim(source.action_space)
     check_size(4 * width * source.total_steps)
     if not isinstance(source.action_space, spaces.Box):
@@ -1033,7 +1036,7 @@ class Run:
         self.settings |= {"algorithm": ALGORITHM, "dataset": self.facts["sha256"]}
         name = f"{ALGORITHM}-{Path(config.dataset).stem}-seed{config.seed}-{digest(self.settings)[:6]}"
         self.dir = Path(config.run_dir or f"runs/{name}").expanduser()
-        self.finished = False
+        self.finished, self.compile_seconds = False, 0.0
         self.threads = config.threads or min(torch.get_num_threads(), 8)
         self.progress: list[Progress] = []
         self.wandb: Any = need("wandb") if config.wandb_project else None
@@ -1124,6 +1127,7 @@ class Run:
         if self.compiles(stage):
             print(f"{stage.name}: compiling (about half a minute the first time)", flush=True)
         update, names = accelerate(stage, self.device, self.compiles(stage))
+        self.compile_seconds += time.perf_counter() - self.stored_at
         if self.wandb:
             self.wandb.define_metric(f"{stage.name}/*", step_metric=f"{stage.name}/step")
         bar = tqdm(desc=stage.name, total=stage.steps, initial=progress.step, mininterval=1, smoothing=0)
@@ -1237,7 +1241,7 @@ class Run:
             "versions": versions(),
             "hardware": {"device": device_name(self.device), "threads": self.threads},
             "stages": stages | {"final_evaluation": {"seconds": time.perf_counter() - began}},
-            "seconds_since_start": time.perf_counter() - self.began,
+            "last_process": {"seconds": time.perf_counter() - self.began, "compiling": self.compile_seconds},
         }
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import scripts
-from conftest import ROOT, assert_same_run, pendulum_rows, python, tiny, train
+from conftest import ROOT, assert_same_run, pendulum_rows, python, shared, tiny, train
 from scripts import bdql
 
 every_script = pytest.mark.parametrize("name", scripts.ALGORITHMS)
@@ -215,6 +215,25 @@ def test_stored_files_are_checked():
     path.write_bytes(whole)
     with pytest.raises(bdql.UserError, match="damaged"):
         bdql.load_policy("run")
+
+
+@every_script
+def test_format_1_still_opens(name):
+    """tests/format1.zip holds runs stopped halfway through their last stage, and finished ones."""
+    shutil.unpack_archive(ROOT / "tests/format1.zip")
+    module, states = scripts.script(name), pendulum_rows()["observations"][:5]
+    expected = np.load(f"{name}/actions.npy")
+    assert module.load_policy(f"{name}/finished", "last")(states) == pytest.approx(expected, abs=1e-5)
+    assert train(name, run_dir=f"{name}/finished")["format"] == 1
+    train(name, run_dir=f"{name}/halfway")
+    assert module.load_policy(f"{name}/halfway", "last")(states) == pytest.approx(expected, abs=1e-2)
+
+
+@every_script
+def test_minari_trains(name):
+    pytest.importorskip("minari")
+    train(name, dataset=str(shared("minari/D4RL/door/human-v2")))
+    assert scripts.script(name).load_policy("run")(np.zeros(39)).shape == (28,)
 
 
 def test_wandb_offline(monkeypatch):

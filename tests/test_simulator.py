@@ -17,6 +17,15 @@ def test_physics_match_the_simulator_that_recorded_d4rl(name):
         assert abs(reward - steps["reward"][i]) < 1e-5 and terminal == steps["done"][i]
 
 
+@pytest.mark.parametrize("task", bdql.D4RL_TASKS)
+def test_the_original_simulator_gives_the_same_episode(task):
+    pytest.importorskip("mujoco_py")
+    old, new = (bdql.make_env(task, simulator) for simulator in ("d4rl", "gymnasium"))
+    assert old.reset(seed=0)[0] == pytest.approx(new.reset(seed=0)[0])
+    for action in np.random.default_rng(0).uniform(-1, 1, (10, *new.action_space.shape)):
+        assert old.step(action)[0] == pytest.approx(new.step(action)[0], abs=1e-5)
+
+
 def test_scores():
     assert bdql.score("hopper-medium-v2", 3234.3) == pytest.approx(100)
     assert bdql.score("walker2d", 1.629008) == 0

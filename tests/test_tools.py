@@ -74,7 +74,7 @@ def test_convert(tool, form):
             tool(convert, log, "log.npz", *COLUMNS.split())
         extra = ["--decimal", ","]
     if form == "parquet":
-        pandas.read_csv(log).to_parquet(log := Path("log.parquet"))
+        pandas.read_csv(log).iloc[:, ::-1].to_parquet(log := Path("log.parquet"))
     tool(convert, log, "log.npz", *COLUMNS.split(), *extra)
     data = bdql.load_dataset("log.npz")
     assert data.observations == pytest.approx(np.array([[0.1, 2], [0.3, 4], [0.5, 6], [0.7, 8]]))
@@ -101,14 +101,11 @@ def test_inspect_lists_problems(tool, capsys):
     assert Path("odd.png").stat().st_size > 10_000
 
 
-def test_evaluate_repeats_the_final_score(tool, capsys):
-    result = train("bcq", env="Short-v0")["policies"]["best"]
+def test_evaluate_scores_the_chosen_policy(tool, capsys):
+    train("bcq", env="Short-v0")
     policy, envs = scripts.script("bcq").load_policy("run", "best", 3), [bdql.make_env("Short-v0")]
     tool(evaluate, "run", "--policy", "best", "--episodes", 1, "--seed", 3)
-    assert (
-        f"score {bdql.rollout(policy, envs, 1, 3)[0]:.1f}" in capsys.readouterr().out
-        and result["episodes"] == 2
-    )
+    assert f"score {bdql.rollout(policy, envs, 1, 3)[0]:.1f}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

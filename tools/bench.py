@@ -179,7 +179,9 @@ def run(device: torch.device, args: Any) -> Rows:
         paths = {"dataset": f"{folder}/data.npz", "run_dir": f"{folder}/run", "cache_dir": "none"}
         machine = {"device": str(device), "threads": args.threads, "compile": bdql.can_compile(device)}
         config = bdql.make_config({**values, **paths, **machine, "env": ENV, "final_episodes": 1})
-        seconds = {"ours": timed(bdql.train, config), "eager": timed(eager_run, config, device)}
+        ours = bdql.train(config)["last_process"]
+        seconds = {"ours": ours["seconds"], "of which compiling": ours["compiling"]}
+        seconds["eager"] = timed(eager_run, config, device)
     yield f"bdql run at 1/{args.shrink} of the budget, s", seconds
 
 

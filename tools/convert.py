@@ -8,6 +8,7 @@ import argparse
 import csv
 import fnmatch
 import itertools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ def read_csv(args: argparse.Namespace) -> Any:
 
 
 def select(table: Any, patterns: list[str]) -> list[Any]:
-    """Columns in the order given; a pattern's matches in the file's order."""
+    """Columns in the order given; a pattern's matches by name, so the file's order plays no part."""
     chosen, names = [], [plain(name) for name in table.columns]
     for pattern in map(plain, patterns):
         matches = [i for i, name in enumerate(names) if name == pattern or fnmatch.fnmatchcase(name, pattern)]
@@ -54,6 +55,9 @@ def select(table: Any, patterns: list[str]) -> list[Any]:
             raise bdql.UserError(f"no column matches '{pattern}' among {', '.join(map(str, table.columns))}")
         if twice := [names[i] for i in matches if names.count(names[i]) > 1]:
             raise bdql.UserError(f"two columns are named '{twice[0]}'")
+        matches.sort(
+            key=lambda i: re.sub(r"\d+", lambda digits: digits[0].zfill(20), names[i])
+        )  # 2 before 10
         chosen += [table.iloc[:, i] for i in matches]
     return chosen
 
