@@ -162,6 +162,8 @@ class MLP(nn.Module):
 # region critic
 def mish(x: Tensor) -> Tensor:
     """x tanh(softplus(x)), with one exponential in place of three transcendentals."""
+    if not torch.compiler.is_compiling() and x.numel() < 4096:  # here the count of calls decides
+        return F.mish(x)
     e = x.clamp(-20, 20).exp()
     return x * (1 - 2 / (e * (e + 2) + 2))
 

@@ -40,7 +40,7 @@ def test_schedule():
 
 
 def test_mish_and_its_gradient():
-    x = torch.cat([torch.linspace(-30, 30, 1001), torch.tensor([-1e4, 1e4])]).requires_grad_()
+    x = torch.cat([torch.linspace(-30, 30, 5001), torch.tensor([-1e4, 1e4])]).requires_grad_()
     ours, theirs = bdql.mish(x), torch.nn.functional.mish(x)
     assert_close(ours, theirs)
     assert_close(torch.autograd.grad(ours.sum(), x), torch.autograd.grad(theirs.sum(), x))
