@@ -387,7 +387,7 @@ def capture(update: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Callab
         for _ in range(3):
             update(*inputs)
     torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=side):
         output = update(*inputs)
 
     def replay(*draws: Tensor) -> Tensor:
@@ -418,19 +418,23 @@ def accelerate(stage: Stage, device: torch.device, compiled: bool) -> tuple[Call
     values, expected = changes(stage.update)
     names = list(values)
     del values  # a live autograd graph would tie the weights to this CUDA stream
-    if compiled:
-        options: dict[str, Any] = {"fullgraph": True, "dynamic": False, "isolate_recompiles": True}
-        fast = torch.compile(plain, **options)
-        with torch._dynamo.config.patch(trace_autograd_ops=True):
-            changes(fast)
-    if device.type == "cuda":
-        fast = capture(fast, stage.draw(Random(0, "capture", device)))
-    # Compilers have bugs. One trial update must move each tensor much as the plain code does.
-    pairs = zip(changes(fast)[1], expected, strict=True)
-    if fast is not plain and not all(
-        (found - wanted).norm() <= 0.75 * wanted.norm() + 1e-6 for found, wanted in pairs
-    ):
-        warnings.warn(f"the fast {stage.name} update is wrong here; using the plain one", stacklevel=2)
+    # Compilers fail, and have bugs: a trial update must move each tensor much as the plain code does.
+    try:
+        with contextlib.ExitStack() as stack:
+            if compiled:
+                options: dict[str, Any] = {"fullgraph": True, "dynamic": False, "isolate_recompiles": True}
+                fast = torch.compile(plain, **options)
+                stack.enter_context(torch._dynamo.config.patch(trace_autograd_ops=True))
+            if device.type == "cuda":
+                fast = capture(fast, stage.draw(Random(0, "capture", device)))
+            pairs = zip(changes(fast)[1], expected, strict=True) if fast is not plain else []
+        if not all((found - wanted).norm() <= 0.75 * wanted.norm() + 1e-6 for found, wanted in pairs):
+            raise RuntimeError("its result differs")
+    except Exception as error:
+        warnings.warn(
+            f"the fast {stage.name} update failed, using the plain one: {error!s:.200}", stacklevel=2
+        )
+        state.load_state_dict(before)
         fast = plain
     return fast, names
 
@@ -1039,7 +1043,7 @@ class Run:
         self.finished, self.compile_seconds = False, 0.0
         self.threads = config.threads or min(torch.get_num_threads(), 8)
         self.progress: list[Progress] = []
-        self.wandb: Any = need("wandb") if config.wandb_project else None
+        self.wandb: Any = None if config.wandb_project in ("", "none") else need("wandb")
 
     def claim(self) -> None:
         """Make the directory this run's, or find that it already is."""
@@ -1060,7 +1064,7 @@ class Run:
                 raise UserError(f"{self.dir} was begun with --device {self.record['device']}")
         elif taken := [n for n in OUTPUTS if (self.dir / n).exists()]:
             raise UserError(f"{self.dir} already holds a {taken[0]} of no known run: give a new --run_dir")
-        for partial in self.dir.rglob(".*.partial"):
+        for partial in [*self.dir.glob(".*.partial"), *self.dir.glob("checkpoints/.*.partial")]:
             partial.unlink()
         self.scripts = list(dict.fromkeys([*self.record.get("scripts", []), file_sha256(Path(__file__))]))
         save(path, self.record | {"scripts": self.scripts})
@@ -1333,7 +1337,7 @@ def convert(name: str, kind: Any, value: Any) -> Any:
     if kind is str:
         if name in PATTERNS and not re.fullmatch(PATTERNS[name], text := text.lower()):
             raise UserError(f"{name} must be one of {PATTERNS[name]}, not '{text}'")
-        return text
+        return "" if value is None or text == "null" else "none" if text == "None" else text
     low, high = next((v for k, v in RANGES.items() if re.fullmatch(k, name)), (0, 1e15))
     with contextlib.suppress(ValueError):
         if low <= (number := float(text)) <= high and kind(number) == number:

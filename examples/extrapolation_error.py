@@ -130,7 +130,6 @@ def draw(results: dict[str, Any], seeds: int, path: Path) -> None:
         )
         top.set(title=batch, ylabel="return")
         bottom.set(xlabel="updates", ylabel="value of the start states")
-        bottom.set_yscale("symlog", linthresh=100)
     panels[0].legend(fontsize=8)
     panels[4].legend(fontsize=8)
     figure.savefig(path, dpi=80)

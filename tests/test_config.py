@@ -47,6 +47,11 @@ def test_files_as_people_save_them(encoding):
     assert bdql.parse_config(["--tau", "0.1", "--config", "config.yaml"]) == expected
 
 
+def test_words_for_nothing():
+    config = bdql.make_config({"wandb_project": "null", "run_dir": None, "env": "None"})
+    assert (config.wandb_project, config.run_dir, config.env) == ("", "", "none")
+
+
 def test_an_error_is_one_line_and_a_failure():
     result = python(ROOT / "algorithms/bdql.py", "--dataset", "hoper-medium-v2")
     assert result.returncode == 1 and result.stderr.count("\n") == 1

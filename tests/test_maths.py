@@ -193,13 +193,19 @@ def test_the_fast_update_equals_the_plain_one(name, device):
     assert_close(*states, atol=1e-4, rtol=1e-3)
 
 
-def test_a_miscompiled_update_is_not_used(monkeypatch):
+@pytest.mark.parametrize("compiled", [lambda *draws: torch.zeros(1), lambda *draws: 1 / 0])
+def test_a_miscompiled_or_failing_update_is_not_used(monkeypatch, compiled):
     config = bdql.TrainConfig(hidden_dim=8)
     stage = bdql.cloning(config, tensors(), bdql.Agent(config, 3, 1).actor)
-    monkeypatch.setattr(torch, "compile", lambda update, **options: lambda *draws: torch.zeros(1))
+    monkeypatch.setattr(torch, "compile", lambda update, **options: compiled)
     with pytest.warns(UserWarning, match="using the plain one"):
         update, _ = bdql.accelerate(stage, CPU, compiled=True)
     assert update(*stage.draw(bdql.Random(0, "test"))) > 0
+
+
+def test_no_compiler_means_no_compiling(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert not bdql.can_compile(CPU)
 
 
 def test_bfloat16_stays_close_to_float32():
