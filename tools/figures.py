@@ -26,6 +26,7 @@ def grid(panels: int, across: int = 3) -> tuple[Figure, list[Any]]:
 
 def band(axes: Any, steps: Any, curves: Any, **style: Any) -> None:
     """The seeds' mean, shaded from the lowest seed to the highest."""
+    axes.locator_params(axis="x", nbins=5)
     (line,) = axes.plot(steps, np.mean(curves, 0), marker="." if len(steps) == 1 else "", **style)
     axes.fill_between(steps, np.min(curves, 0), np.max(curves, 0), color=line.get_color(), alpha=0.15, lw=0)
 
