@@ -1,4 +1,4 @@
-# About a minute on a small dataset made by examples/quickstart_data.py. Scores are returns.
+# A minute or two on a small dataset made by examples/quickstart_data.py. Scores are returns.
 dataset: examples/quickstart.npz
 env: Reacher-v5
 discount: 0.9
