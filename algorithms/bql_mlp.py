@@ -312,7 +312,7 @@ def finetuning(config: TrainConfig, data: "Tensors", agent: Agent) -> "Stage":
 
     return Stage(
         "finetune", config.finetune_steps, [agent, adam, average, swa, selector], draw, update,
-        log_every=100, watch=lambda step: selector.watch(step, agent, swa),
+        log_every=selector.every, watch=lambda step: selector.watch(step, agent, swa),
         evaluated={"": agent, "swa_": swa}, eval_every=config.eval_every,
         kept={"cloning": copy.deepcopy(agent), "selected": selector.choice}, notes=selector.notes,
         sensitive=True, cost=6,
@@ -325,6 +325,8 @@ class Selector(nn.Module):
     Climbing a frozen critic helps first and ruins the policy later. The choice follows the weight
     average until its distance from the dataset's actions reaches a budget, and stays there.
     """
+
+    every = 100  # updates between choices; `watch` is called with each log row
 
     def __init__(self, config: TrainConfig, data: "Tensors", clone: Agent) -> None:
         super().__init__()
@@ -344,7 +346,7 @@ class Selector(nn.Module):
 
     def watch(self, step: int, agent: Agent, swa: Agent) -> dict[str, float]:
         distance, swa_distance = (self.distances(a).mean().item() for a in (agent, swa))
-        if self.open and (step % 100 == 0 or step == self.last_step):  # whatever `eval_every` is
+        if self.open and (step % self.every == 0 or step == self.last_step):  # whatever `eval_every` is
             share = 1.0
             if swa_distance > self.budget:  # go only the part of the way that the budget allows
                 reached = self.distances(self.choice).mean().item()
