@@ -564,6 +564,34 @@ def can_compile(device: torch.device) -> bool:
     return bool(compiler) and headers and kernels
 
 
+@torch.library.custom_op(f"{ALGORITHM}::onednn_mm", mutates_args=(), tags=torch.Tag.needs_contiguous_strides)
+def onednn_mm(a: Tensor, b: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+
+
+def compiler_options(device: torch.device) -> dict[str, Any]:
+    from torch._inductor.custom_graph_pass import CustomGraphPass  # takes a second to import
+
+    class UseOneDNN(CustomGraphPass):
+        """On AMD's AVX-512 CPUs, oneDNN's float32 products take under half the time of MKL's."""
+
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default):
+                a, b = (arg.meta["val"] for arg in node.args)
+                if a.dtype == torch.float32 and len(a) * b.numel() >= 2**21:
+                    node.target = getattr(torch.ops, ALGORITHM).onednn_mm.default
+
+        def uuid(self) -> str:
+            return ALGORITHM + ast.unparse(definitions(__file__)["compiler_options"])
+
+    # A stage's tensors and shapes never change, so its calls need no checks.
+    options = {"guard_filter_fn": torch.compiler.skip_all_guards_unsafe, "size_asserts": False}
+    if device.type == "cpu" and "AMD" in device_name(device) and torch.cpu.get_capabilities().get("avx512_f"):
+        onednn_mm.register_fake(torch.mm)
+        options["post_grad_custom_pre_pass"] = UseOneDNN()
+    return options
+
+
 def capture(update: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:
     """Record `update` as one CUDA graph, which each call replays on new inputs."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -608,7 +636,7 @@ def accelerate(stage: Stage, device: torch.device, compiled: bool) -> tuple[Call
         with contextlib.ExitStack() as stack:
             if compiled:
                 options: dict[str, Any] = {"fullgraph": True, "dynamic": False, "isolate_recompiles": True}
-                fast = torch.compile(plain, **options)
+                fast = torch.compile(plain, **options, options=compiler_options(device))
                 stack.enter_context(torch._dynamo.config.patch(trace_autograd_ops=True))
             if device.type == "cuda":
                 fast = capture(fast, stage.draw(Random(0, "capture", device)))
