@@ -379,6 +379,11 @@ def can_compile(device: torch.device) -> bool:
     return bool(compiler) and headers and kernels
 
 
+def prefers_onednn(device: torch.device) -> bool:
+    """On AMD's AVX-512 CPUs, oneDNN's float32 products take under half the time of MKL's."""
+    return device.type == "cpu" and "AMD" in device_name(device) and torch.cpu.get_capabilities()["avx512_f"]
+
+
 @torch.library.custom_op(f"{ALGORITHM}::onednn_mm", mutates_args=(), tags=torch.Tag.needs_contiguous_strides)
 def onednn_mm(a: Tensor, b: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
@@ -388,8 +393,6 @@ def compiler_options(device: torch.device) -> dict[str, Any]:
     from torch._inductor.custom_graph_pass import CustomGraphPass  # takes a second to import
 
     class UseOneDNN(CustomGraphPass):
-        """On AMD's AVX-512 CPUs, oneDNN's float32 products take under half the time of MKL's."""
-
         def __call__(self, graph: torch.fx.Graph) -> None:
             for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default):
                 a, b = (arg.meta["val"] for arg in node.args)
@@ -401,7 +404,7 @@ def compiler_options(device: torch.device) -> dict[str, Any]:
 
     # A stage's tensors and shapes never change, so its calls need no checks.
     options = {"guard_filter_fn": torch.compiler.skip_all_guards_unsafe, "size_asserts": False}
-    if device.type == "cpu" and "AMD" in device_name(device) and torch.cpu.get_capabilities().get("avx512_f"):
+    if prefers_onednn(device):
         onednn_mm.register_fake(torch.mm)
         options["post_grad_custom_pre_pass"] = UseOneDNN()
     return options

@@ -11,8 +11,8 @@ Paper: "BDQL: Offline RL via Behavior Diffusion Q-Learning without Policy Constr
     eq. 14   weight averaging      WeightAverage
 
 Departures, each a config field: the sampler clamps and adds noise as Diffusion-QL does (the paper
-builds on its code), and LayerNorm is off. Beyond the paper, `Selector` picks the policy to hand
-over from the dataset alone. The algorithm ends at `train`; the rest is data, simulator and upkeep.
+builds on its code), and LayerNorm is off. The algorithm ends at `train`. Beyond the paper, `Selector`
+then picks the policy to hand over from the dataset alone; the rest is data, simulator and upkeep.
 """
 
 # region imports
@@ -129,7 +129,8 @@ class TrainConfig(RunConfig):
 
     # endregion
     # region selector-settings
-    max_distance_ratio: float = 1.2  # budget, as a multiple of the clone's distance from the data
+    model_steps: int = 100_000  # updates of the model that rates policies; at most the longer stage's
+    max_distance_ratio: float = 2.0  # choose no policy beyond this multiple of the clone's distance
 
     # endregion
 
@@ -337,11 +338,11 @@ def policy_values(config: TrainConfig, agent: Agent, state: Tensor, noise: Tenso
     return q.amin(-1) if config.finetune_q == "min" else q.mean(-1)
 
 
-def finetuning(config: TrainConfig, data: "Tensors", agent: Agent) -> "Stage":
+def finetuning(config: TrainConfig, data: "Tensors", agent: Agent, world: "World") -> "Stage":
     agent.critic.requires_grad_(False)
     adam = Adam(agent.actor, config.finetune_lr, config.max_grad_norm)
     average = WeightAverage(agent.actor, config.swa_start, config.swa_every)
-    swa, selector = copy.deepcopy(agent), Selector(config, data, agent)
+    swa, selector = copy.deepcopy(agent), Selector(config, data, agent, world)
 
     def draw(random: Random) -> tuple[Tensor, ...]:
         return finetuning_draw(random, data, agent.actor, config.batch_size)
@@ -361,51 +362,6 @@ def finetuning(config: TrainConfig, data: "Tensors", agent: Agent) -> "Stage":
     )  # fmt: skip
 
 
-class Selector(nn.Module):
-    """Chooses the policy to hand over without a simulator.
-
-    Climbing a frozen critic helps first and ruins the policy later. The choice follows the weight
-    average until its distance from the dataset's actions reaches a budget, and stays there.
-    """
-
-    every = 100  # updates between choices; `watch` is called with each log row
-
-    def __init__(self, config: TrainConfig, data: "Tensors", clone: Agent) -> None:
-        super().__init__()
-        random = Random(config.seed, "probe", data.states.device)
-        rows = random.integers(len(data.states), 2048)
-        self.states, self.actions = data.states[rows], data.actions[rows]
-        self.noise = random.normal(len(rows), clone.actor.noise_dim)
-        self.choice, self.step = copy.deepcopy(clone), nn.Buffer(torch.tensor(0))
-        self.cloned, self.last_step = self.distances(clone), config.finetune_steps
-        self.budget = config.max_distance_ratio * self.cloned.mean().item()
-        self.open = nn.Buffer(torch.tensor(True))
-
-    @torch.no_grad()
-    def distances(self, agent: Agent) -> Tensor:
-        """Half the mean absolute gap to the dataset's action: the stand-in for total variation."""
-        return (agent.actor(self.states, self.noise) - self.actions).abs().mean(-1) / 2
-
-    def watch(self, step: int, agent: Agent, swa: Agent) -> dict[str, float]:
-        distance, swa_distance = (self.distances(a).mean().item() for a in (agent, swa))
-        if self.open and (step % self.every == 0 or step == self.last_step):  # whatever `eval_every` is
-            share = 1.0
-            if swa_distance > self.budget:  # go only the part of the way that the budget allows
-                reached = self.distances(self.choice).mean().item()
-                share = (self.budget - reached) / (swa_distance - reached) if reached < self.budget else 0.0
-                self.open.fill_(False)
-            follow(self.choice.actor, swa.actor, share)
-            self.step.add_(round(share * (step - int(self.step))))
-        return {"distance": distance, "swa_distance": swa_distance}
-
-    def notes(self) -> dict[str, Any]:
-        return {
-            "selected_step": int(self.step),
-            "cloning_distance": self.cloned.mean().item(),
-            "cloning_distance_counts": self.cloned.histc(100, 0, 1).int().tolist(),
-        }
-
-
 def train(config: TrainConfig) -> dict[str, Any]:
     """Run Algorithm 1, or resume it, and return the contents of summary.json."""
     with open_run(config, needs_next_action=True) as run:
@@ -415,10 +371,144 @@ def train(config: TrainConfig) -> dict[str, Any]:
             target = copy.deepcopy(agent.critic)
             run.fit(cloning(config, data, agent.actor))
             run.fit(sarsa(config, data, agent.critic, target))
+            run.fit(modelling(config, data, world := World(config, data)))
             if config.finetune_on_target:
                 agent.critic = target
-            run.fit(finetuning(config, data, agent))
+            run.fit(finetuning(config, data, agent, world))
         return run.finish()
+
+
+# ---------------------------------------------------------------------------------------------
+# Beyond the paper: choosing a policy without a simulator. None of this affects training.
+# ---------------------------------------------------------------------------------------------
+
+
+class World(nn.Module):
+    """A one-step model of the dataset, which knows the states it can speak for."""
+
+    def __init__(self, config: TrainConfig, data: "Tensors") -> None:
+        super().__init__()
+        (count, size), device = data.states.shape, data.states.device
+        with seeded(config.seed, "world"):
+            sizes = [size + data.actions.shape[1], *[config.hidden_dim] * 3, size + 2]
+            self.net = MLP(sizes, mish).to(device)
+        # Rollouts begin where the dataset's episodes do, and every 1000 steps into longer ones.
+        goes_on = torch.zeros_like(data.continues).index_copy_(0, data.usable, data.continues[data.usable])
+        firsts = (goes_on.roll(1) == 0).nonzero()[:, 0].tolist()
+        starts = [row for a, b in itertools.pairwise([*firsts, count]) for row in range(a, b, 1000)]
+        self.starts = torch.tensor(starts, device=device)
+        self.horizon = max(b - a for a, b in itertools.pairwise([*starts, count]))
+        self.endless, self.rewards = data.continues.all(), data.rewards.aminmax()
+
+        rows = Random(config.seed, "world", device).integers(count, min(count, 16384))
+        states, after = data.states[rows], data.states[rows + goes_on[rows].long()]
+        spreads = (x.std(0, correction=0) for x in (states, after - states, data.rewards))
+        self.std, self.move_std, self.reward_std = (torch.where(x > 0, x, 1) for x in spreads)
+        self.mean, self.reward_mean = states.mean(0), data.rewards.mean()
+        self.known = (states - self.mean) / self.std
+        self.norms = self.known.square().sum(1)
+        # `reach`: the farthest that any of these states lies from those of other episodes.
+        episodes = torch.bucketize(rows, self.starts, right=True)
+        parts = zip(states.split(256), episodes[:, None].split(256), strict=True)
+        gaps = [self.gaps(some).masked_fill_(theirs == episodes, 1e30).amin(1) for some, theirs in parts]
+        self.reach = torch.cat(gaps).max() + 1e-4  # the margin covers rounding
+
+    def gaps(self, state: Tensor) -> Tensor:
+        """Squared distances to each known state."""
+        state = (state - self.mean) / self.std
+        return torch.addmm(self.norms, state, self.known.T, alpha=-2).add_(state.square().sum(1, True))
+
+    def forward(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The next state, the reward, and the log-odds that the episode goes on."""
+        out = self.net((state - self.mean) / self.std, action)
+        return state + out[:, 2:] * self.move_std, self.reward_mean + out[:, 0] * self.reward_std, out[:, 1]
+
+    @torch.no_grad()
+    def value(self, actor: Actor, state: Tensor, random: "Random") -> float:
+        """Mean return. Once out of reach, a rollout gets the worst reward (at most 0) to its end."""
+        total, alive = torch.zeros_like(state[:, 0]), torch.ones_like(state[:, 0])
+        lost, (low, high) = alive == 0, self.rewards
+        for _ in range(self.horizon):
+            lost |= self.gaps(state).amin(1) > self.reach
+            after, reward, odds = self(state, actor(state, random.normal(len(state), actor.noise_dim)))
+            total += alive * torch.where(lost, low.clamp(max=0), reward.clamp(low, high))
+            alive *= odds.sigmoid().masked_fill(lost | self.endless, 1)
+            state = torch.where(lost[:, None], state, after)
+        return total.mean().item()
+
+
+def modelling(config: TrainConfig, data: "Tensors", world: World) -> "Stage":
+    """Leaves in `world` a running average of the trained weights."""
+    learner = copy.deepcopy(world)
+    adam = Adam(learner, 2e-3, 1.0)
+
+    def draw(random: Random) -> tuple[Tensor, ...]:
+        return (data.usable[random.integers(len(data.usable), config.batch_size)],)
+
+    def update(rows: Tensor) -> dict[str, Tensor]:
+        (after, reward, odds), goes_on = learner(data.states[rows], data.actions[rows]), data.continues[rows]
+        moved = (after - data.states[(rows + 1).clamp(max=len(data.states) - 1)]) / world.move_std
+        errors = torch.column_stack(
+            [moved * goes_on[:, None], (reward - data.rewards[rows]) / world.reward_std]
+        )
+        loss = F.smooth_l1_loss(errors, torch.zeros_like(errors), beta=0.05)
+        adam.minimise(loss := loss + F.binary_cross_entropy_with_logits(odds, goes_on))
+        follow(world, learner, 0.003)
+        return {"loss": loss}
+
+    steps = min(config.model_steps, max(config.actor_steps, config.critic_steps))
+    recipe = describe(config, "hidden_dim batch_size", modelling, World, MLP, mish, Adam, follow)
+    return Stage("model", steps, [world, learner, adam], draw, update, recipe=recipe)
+
+
+class Selector(nn.Module):
+    """Climbing a frozen critic helps first and ruins the policy later; a poor critic only ruins it.
+
+    So the choice is the clone, until a weight average earns a higher return in the `World`.
+    """
+
+    every = 100  # updates between log rows, each of which calls `watch`
+
+    def __init__(self, config: TrainConfig, data: "Tensors", clone: Agent, world: World) -> None:
+        super().__init__()
+        random = Random(config.seed, "probe", data.states.device)
+        rows = random.integers(len(data.states), 2048)
+        self.states, self.actions = data.states[rows], data.actions[rows]
+        self.noise = random.normal(len(rows), clone.actor.noise_dim)
+        starts = data.states[world.starts[random.integers(len(world.starts), 64)]]
+        self.value = lambda agent: world.value(
+            agent.actor, starts, Random(config.seed, "value", starts.device)
+        )
+        self.choice, self.step = copy.deepcopy(clone), nn.Buffer(torch.tensor(0))
+        self.cloned, self.open = self.distances(clone), nn.Buffer(torch.tensor(True))
+        self.budget = config.max_distance_ratio * self.cloned.mean().item()
+        self.turns = {self.every * math.ceil(1.2**n) for n in range(200)} | {config.finetune_steps}
+        self.best: float | None = None  # found again after a resumption
+
+    @torch.no_grad()
+    def distances(self, agent: Agent) -> Tensor:
+        """Half the mean absolute gap to the dataset's action: the stand-in for total variation."""
+        return (agent.actor(self.states, self.noise) - self.actions).abs().mean(-1) / 2
+
+    def watch(self, step: int, agent: Agent, swa: Agent) -> dict[str, float]:
+        row = {"distance": self.distances(agent).mean().item()}
+        row["swa_distance"] = self.distances(swa).mean().item()
+        if step in self.turns and self.open.logical_and_(torch.tensor(row["swa_distance"] <= self.budget)):
+            self.best = self.value(self.choice) if self.best is None else self.best
+            row["swa_model_return"] = self.value(swa)
+            if row["swa_model_return"] > self.best:
+                self.best = row["swa_model_return"]
+                self.choice.load_state_dict(swa.state_dict())
+                self.step.fill_(step)
+            row["selected_model_return"] = self.best
+        return row
+
+    def notes(self) -> dict[str, Any]:
+        return {
+            "selected_step": int(self.step),
+            "cloning_distance": self.cloned.mean().item(),
+            "cloning_distance_counts": self.cloned.histc(100, 0, 1).int().tolist(),
+        }
 
 
 # endregion
@@ -560,6 +650,11 @@ def can_compile(device: torch.device) -> bool:
     return bool(compiler) and headers and kernels
 
 
+def prefers_onednn(device: torch.device) -> bool:
+    """On AMD's AVX-512 CPUs, oneDNN's float32 products take under half the time of MKL's."""
+    return device.type == "cpu" and "AMD" in device_name(device) and torch.cpu.get_capabilities()["avx512_f"]
+
+
 @torch.library.custom_op(f"{ALGORITHM}::onednn_mm", mutates_args=(), tags=torch.Tag.needs_contiguous_strides)
 def onednn_mm(a: Tensor, b: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
@@ -569,8 +664,6 @@ def compiler_options(device: torch.device) -> dict[str, Any]:
     from torch._inductor.custom_graph_pass import CustomGraphPass  # takes a second to import
 
     class UseOneDNN(CustomGraphPass):
-        """On AMD's AVX-512 CPUs, oneDNN's float32 products take under half the time of MKL's."""
-
         def __call__(self, graph: torch.fx.Graph) -> None:
             for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default):
                 a, b = (arg.meta["val"] for arg in node.args)
@@ -582,7 +675,7 @@ def compiler_options(device: torch.device) -> dict[str, Any]:
 
     # A stage's tensors and shapes never change, so its calls need no checks.
     options = {"guard_filter_fn": torch.compiler.skip_all_guards_unsafe, "size_asserts": False}
-    if device.type == "cpu" and "AMD" in device_name(device) and torch.cpu.get_capabilities().get("avx512_f"):
+    if prefers_onednn(device):
         onednn_mm.register_fake(torch.mm)
         options["post_grad_custom_pre_pass"] = UseOneDNN()
     return options

@@ -71,7 +71,7 @@ def test_resuming_anywhere_is_bit_identical(name, monkeypatch):
 
     crashes = set()
     monkeypatch.setattr(module.Run, "store", crash)
-    for _ in range(3 if name == "bcq" else 9):
+    for _ in range(3 if name == "bcq" else 12):
         with pytest.raises(KeyboardInterrupt):
             train(name, **options)
     train(name, **options)
@@ -224,8 +224,9 @@ def test_format_1_still_opens(name):
     module, states = scripts.script(name), pendulum_rows()["observations"][:5]
     expected = np.load(f"{name}/actions.npy")
     assert module.load_policy(f"{name}/finished", "last")(states) == pytest.approx(expected, abs=1e-5)
-    assert train(name, run_dir=f"{name}/finished")["format"] == 1
-    train(name, run_dir=f"{name}/halfway")
+    old = {} if name == "bcq" else {"max_distance_ratio": 1.2}
+    assert train(name, run_dir=f"{name}/finished", **old)["format"] == 1
+    train(name, run_dir=f"{name}/halfway", **old)
     assert module.load_policy(f"{name}/halfway", "last")(states) == pytest.approx(expected, abs=1e-2)
 
 

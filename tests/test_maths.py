@@ -12,6 +12,7 @@ import bdql
 import bdql_bc
 import bql_mlp
 import eager
+from bench import make_stage
 from conftest import pendulum_rows
 
 CPU = torch.device("cpu")
@@ -64,12 +65,7 @@ def test_losses_gradients_and_weights_follow_the_oracle(script, name, norm):
     config, data = script.TrainConfig(hidden_dim=32, finetune_lr=3e-4, **options), tensors()
     agent = script.Agent(config, 3, 1)
     oracle, random = eager.BDQL(config, data, agent), bdql.Random(0, "test")
-    nets = {
-        "cloning": [agent.actor],
-        "sarsa": [agent.critic, copy.deepcopy(agent.critic)],
-        "finetuning": [agent],
-    }
-    stage = getattr(script, name)(config, data, *nets[name])
+    stage = make_stage(script, name, config, data, agent)
     adam = next(module for module in stage.modules if isinstance(module, script.Adam))
     theirs = list((oracle.critics if name == "sarsa" else oracle.actor).parameters())
 
@@ -183,14 +179,24 @@ def test_the_fast_update_equals_the_plain_one(name, device):
     config, states = script.TrainConfig(**SMALL_BCQ if script is bcq else options), []
     for fast in (False, True):
         agent = script.Agent(config, 3, 1).to(device)
-        nets = [agent.actor] if name == "cloning" else [agent]
-        nets = [agent.critic, copy.deepcopy(agent.critic)] if name == "sarsa" else nets
-        stage, random = getattr(script, name)(config, data, *nets), bdql.Random(0, "test", device)
+        stage, random = make_stage(script, name, config, data, agent), bdql.Random(0, "test", device)
         update = script.accelerate(stage, device, compiled=True)[0] if fast else stage.update
         for _ in range(10):
             update(*stage.draw(random))
         states.append(torch.nn.ModuleList(stage.modules).state_dict())
     assert_close(*states, atol=1e-4, rtol=1e-3)
+
+
+def test_onednn_products_give_the_plain_result(monkeypatch):
+    if not (bdql.can_compile(CPU) and torch.backends.mkldnn.is_available()):
+        pytest.skip("needs a C++ compiler and oneDNN")
+    monkeypatch.setattr(bdql, "prefers_onednn", lambda device: True)
+    a, b = (bdql.Random(seed, "test").normal(*shape) for seed, shape in enumerate([(100, 200), (100, 300)]))
+    product = torch.compile(lambda a, b: a.T @ b + 1, options=bdql.compiler_options(CPU))
+    product(a, b)
+    with torch.profiler.profile() as profile:
+        assert_close(product(a, b), a.T @ b + 1, atol=1e-4, rtol=1e-4)
+    assert "bdql::onednn_mm" in {event.name for event in profile.events()}
 
 
 @pytest.mark.parametrize("compiled", [lambda *draws: torch.zeros(1), lambda *draws: 1 / 0])
@@ -217,17 +223,58 @@ def test_bfloat16_stays_close_to_float32():
     assert rough.dtype == torch.float32 and 0 < (rough - exact).abs().max() < 5e-3
 
 
-@pytest.mark.parametrize(("ratio", "step", "action"), [(1.5, 250, 0.15), (1, 0, 0.1), (3, 400, 0.11)])
-def test_the_selector_stops_at_its_budget(ratio, step, action):
-    def acting(value):
-        agent = bql_mlp.Agent(bql_mlp.TrainConfig(hidden_dim=8), 3, 1)
-        agent.actor.net.head.weight.data.zero_()
-        agent.actor.net.head.bias.data.fill_(np.arctanh(value))
-        return agent
+def acting(value):
+    agent = bql_mlp.Agent(bql_mlp.TrainConfig(hidden_dim=8), 1, 1)
+    agent.actor.net.head.weight.data.zero_()
+    agent.actor.net.head.bias.data.fill_(np.arctanh(value))
+    return agent
 
-    data = tensors(pendulum_rows() | {"actions": np.zeros(400)})
-    selector = bdql.Selector(bdql.TrainConfig(max_distance_ratio=ratio), data, acting(0.1))
-    for i, value in enumerate([0.12, 0.14, 0.16, 0.11], 1):  # coming back inside is too late
-        selector.watch(100 * i, acting(value), acting(value))
-    assert selector.notes()["selected_step"] == pytest.approx(step, abs=1)
-    assert selector.choice.actor(data.states[:1]).item() == pytest.approx(action, abs=1e-4)
+
+def track(reward, length=10):
+    """Episodes on a line: each starts at 0 and moves by its actions, which lie in [0, 0.4]."""
+    actions = np.random.default_rng(0).uniform(0, 0.4, (300, length))
+    ends = np.tile(np.arange(length) == length - 1, 300)
+    arrays = {"observations": (actions.cumsum(1) - actions).ravel(), "actions": actions.ravel()}
+    arrays |= {"rewards": reward(actions.ravel()), "terminals": 0 * ends, "timeouts": ends}
+    return tensors(arrays)
+
+
+@pytest.mark.parametrize(
+    ("reward", "ratio", "step"),
+    [
+        (lambda a: a, 100, 300),  # 0.9 would earn most, but leaves the states that the data covers
+        (lambda a: a - 1, 100, 300),  # leaving them must not pay when rewards are negative
+        (lambda a: a, 1.2, 100),
+        (lambda a: -a, 100, 0),
+    ],
+)
+def test_the_selector_picks_the_best_policy_that_the_data_vouches_for(reward, ratio, step):
+    config, data = bdql.TrainConfig(hidden_dim=32, max_distance_ratio=ratio), track(reward)
+    fit(bdql.modelling(config, data, world := bdql.World(config, data)), 1200)
+    selector, actions = bdql.Selector(config, data, acting(0.2), world), [0.2, 0.23, 0.21, 0.31, 0.9, 0.25]
+    for i, action in enumerate(actions[1:], 1):
+        selector.watch(100 * i, acting(action), acting(action))
+    assert selector.notes()["selected_step"] == step
+    assert selector.choice.actor(data.states[:1]).item() == pytest.approx(actions[step // 100])
+    assert selector.value(acting(0.2)) == pytest.approx(10 * reward(0.2), abs=0.3)
+
+
+def test_the_world_learns_where_episodes_end():
+    rows = np.arange(2000) % 10
+    arrays = {"observations": rows, "actions": 0 * rows, "rewards": 1 + 0 * rows}
+    config, data = (
+        bdql.TrainConfig(hidden_dim=32),
+        tensors(arrays | {"terminals": rows == 9, "timeouts": 0 * rows}),
+    )
+    fit(bdql.modelling(config, data, world := bdql.World(config, data)), 2500)
+    ends = world(data.states[:10], data.actions[:10])[2] < 0
+    assert ends.tolist() == [False] * 9 + [True]
+    assert world.value(acting(0).actor, data.states[9:10], bdql.Random(0, "test")) == pytest.approx(
+        1, abs=0.3
+    )
+
+
+def test_long_episodes_are_rated_in_parts():
+    world = bdql.World(bdql.TrainConfig(), tensors(pendulum_rows(2600) | {
+        "terminals": np.arange(2600) == 99, "timeouts": np.zeros(2600)}))  # fmt: skip
+    assert world.starts.tolist() == [0, 100, 1100, 2100] and world.horizon == 1000

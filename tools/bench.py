@@ -63,6 +63,18 @@ def milliseconds(
     return {name: statistics.median(each[name] for each in times[1:]) for name in calls}
 
 
+def make_stage(module: Any, name: str, config: Any, data: bdql.Tensors, agent: Any) -> bdql.Stage:
+    """The stage that the script's function `name` makes, given what `train` would give it."""
+    nets: dict[str, Callable[[], list[Any]]] = {
+        "cloning": lambda: [agent.actor],
+        "sarsa": lambda: [agent.critic, copy.deepcopy(agent.critic)],
+        "modelling": lambda: [module.World(config, data)],
+        "finetuning": lambda: [agent, module.World(config, data)],
+        "training": lambda: [agent],
+    }
+    return getattr(module, name)(config, data, *nets[name]())
+
+
 def stepper(stage: bdql.Stage, update: Callable[..., Any], device: torch.device) -> Callable[[], Any]:
     random = bdql.Random(0, "bench", device)
     return lambda: update(*stage.draw(random))
@@ -71,16 +83,14 @@ def stepper(stage: bdql.Stage, update: Callable[..., Any], device: torch.device)
 def updates(device: torch.device, args: Any) -> Rows:
     """`floor` is the update's matrix products alone, at the rate of a large one."""
     dataset, cpu = bdql.make_dataset(synthetic(1_000_000)), device.type == "cpu"
-    data = bdql.make_tensors(dataset, bdql.Scaling(STATE_DIM, ACTION_DIM), False, device)
     stages = [("bdql", "cloning"), ("bdql", "sarsa"), ("bdql", "finetuning"), ("bdql_bc", "finetuning")]
     for algorithm, name in [*stages, ("bcq", "training")]:
         module = script(algorithm)
         config = module.TrainConfig()
+        data = bdql.make_tensors(dataset, bdql.Scaling(STATE_DIM, ACTION_DIM), algorithm != "bcq", device)
         agent = module.Agent(config, STATE_DIM, ACTION_DIM).to(device)
         oracle = (eager.BCQ if algorithm == "bcq" else eager.BDQL)(config, data, agent)
-        nets = [agent.actor] if name == "cloning" else [agent]
-        nets = [agent.critic, copy.deepcopy(agent.critic)] if name == "sarsa" else nets
-        stage = getattr(module, name)(config, data, *nets)
+        stage = make_stage(module, name, config, data, agent)
         dtype = torch.bfloat16 if bdql.has_bfloat16(device) and not stage.sensitive else torch.float32
         module.set_precision(torch.nn.ModuleList(stage.modules), dtype)
         with FlopCounterMode(display=False) as flops:
@@ -92,6 +102,8 @@ def updates(device: torch.device, args: Any) -> Rows:
             "eager": stepper(stage, getattr(oracle, name), device),
             "floor": functools.partial(torch.mm, square, square),
         }
+        if dtype == torch.float32 and bdql.prefers_onednn(device):
+            calls["floor"] = functools.partial(bdql.onednn_mm, square, square)
         if cpu and algorithm == "bdql" and (jax := peers.jax_bdql(config, data, agent)):
             calls["jax"] = jax[name]
         if cpu and algorithm == "bcq" and (d3rlpy := peers.d3rlpy_bcq(config, dataset)):
@@ -155,14 +167,10 @@ def eager_run(config: bdql.TrainConfig, device: torch.device) -> None:
         bdql.make_tensors(dataset, bdql.Scaling(STATE_DIM, ACTION_DIM), True, device),
         bdql.make_env(ENV),
     )
-    oracle, critic = eager.BDQL(config, data, agent), agent.critic
-    stages: list[tuple[bdql.Stage, Any]] = [
-        (bdql.cloning(config, data, agent.actor), oracle.cloning),
-        (bdql.sarsa(config, data, critic, critic), oracle.sarsa),
-        (bdql.finetuning(config, data, agent), oracle.finetuning),
-    ]
-    for stage, update in stages:
-        step = stepper(stage, update, device)
+    oracle = eager.BDQL(config, data, agent)
+    for name in ("cloning", "sarsa", "finetuning"):
+        stage = make_stage(bdql, name, config, data, agent)
+        step = stepper(stage, getattr(oracle, name), device)
         for n in range(1, stage.steps + 1):
             step()
             for actor in (oracle.actor, oracle.swa) if stage.eval_every and n % stage.eval_every == 0 else ():
@@ -175,6 +183,7 @@ def run(device: torch.device, args: Any) -> Rows:
     with tempfile.TemporaryDirectory() as folder:
         np.savez(f"{folder}/data.npz", **synthetic(1_000_000))  # type: ignore[arg-type]
         budgets = {"actor_steps": 1_000_000, "critic_steps": 1_000_000, "finetune_steps": 50_000}
+        budgets["model_steps"] = bdql.TrainConfig.model_steps
         values = {name: max(steps // args.shrink, 100) for name, steps in budgets.items()}
         paths = {"dataset": f"{folder}/data.npz", "run_dir": f"{folder}/run", "cache_dir": "none"}
         machine = {"device": str(device), "threads": args.threads, "compile": bdql.can_compile(device)}

@@ -1,10 +1,13 @@
-# A fifth of the paper's pretraining and a tenth of its fine-tuning: about one core-hour.
+# A fifth of the paper's pretraining and a tenth of its fine-tuning.
 out: runs/rebuilt_short
 algorithms: [bdql, bdql_bc, bql_mlp]
 tasks:
+  halfcheetah_medium: {dataset: data/halfcheetah-medium.hdf5}
   hopper_medium: {dataset: data/hopper-medium.hdf5}
+  walker2d_medium: {dataset: data/walker2d-medium.hdf5}
 seeds: [0]
 settings:
   actor_steps: 200000
   critic_steps: 200000
   finetune_steps: 5000
+  eval_every: 250

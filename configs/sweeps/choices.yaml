@@ -1,0 +1,20 @@
+# The settings that the paper leaves open, one at a time, on a tuning seed.
+out: runs/choices
+algorithms: [bdql]
+tasks:
+  hopper_medium: {dataset: data/hopper-medium.hdf5}
+variants:
+  default:
+  one_critic: {num_critics: 1}
+  actor_layer_norm: {actor_layer_norm: true}
+  eq_5_as_printed: {sampler_noise: beta, sampler_clamp: false}
+  reranking: {act_samples: 50, eval_every: 1000, final_episodes: 10}
+  critic_layer_norm: {critic_layer_norm: true}
+seeds: [100]
+settings:
+  actor_steps: 150000
+  critic_steps: 200000
+  finetune_steps: 3000
+  eval_every: 250
+  final_episodes: 30
+  model_steps: 30000
