@@ -10,8 +10,8 @@ Paper: "BDQL: Offline RL via Behavior Diffusion Q-Learning without Policy Constr
     eq. 14   weight averaging      WeightAverage
 
 The paper does not describe its MLP policy: here it is deterministic and fitted by squared error.
-LayerNorm is off. The algorithm ends at `train`. Beyond the paper, `Selector`
-then picks the policy to hand over from the dataset alone; the rest is data, simulator and upkeep.
+The algorithm ends at `train`. Beyond the paper, `Selector` then picks the
+policy to hand over from the dataset alone; the rest is data, simulator and upkeep.
 """
 
 # region imports
@@ -112,8 +112,8 @@ class TrainConfig(RunConfig):
     # endregion
     # region open-settings
     act_samples: int = 1  # above 1, act with one of this many samples, by a softmax over Q
-    actor_layer_norm: bool = False  # LayerNorm before each of the actor's activations
-    critic_layer_norm: bool = False  # LayerNorm before each of the critics' activations
+    actor_layer_norm: bool = True  # LayerNorm before each of the actor's activations
+    critic_layer_norm: bool = True  # LayerNorm before each of the critics' activations
     num_critics: int = 2  # the SARSA target is their minimum
     tau: float = 0.005  # rate at which the target critics follow
     finetune_q: str = "min"  # climb the critics' min or mean

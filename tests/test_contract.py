@@ -224,9 +224,11 @@ def test_format_1_still_opens(name):
     module, states = scripts.script(name), pendulum_rows()["observations"][:5]
     expected = np.load(f"{name}/actions.npy")
     assert module.load_policy(f"{name}/finished", "last")(states) == pytest.approx(expected, abs=1e-5)
-    old = {} if name == "bcq" else {"max_distance_ratio": 1.2}
-    assert train(name, run_dir=f"{name}/finished", **old)["format"] == 1
-    train(name, run_dir=f"{name}/halfway", **old)
+    finished, halfway = (
+        module.train(module.parse_config(["--config", f"{name}/{run}/config.yaml"]))
+        for run in ("finished", "halfway")
+    )
+    assert finished["format"] == 1 and halfway["policies"].keys() == finished["policies"].keys()
     assert module.load_policy(f"{name}/halfway", "last")(states) == pytest.approx(expected, abs=1e-2)
 
 

@@ -49,7 +49,10 @@ def test_mish_and_its_gradient():
 
 @pytest.mark.parametrize("options", [{}, {"sampler_noise": "beta", "sampler_clamp": False}])
 def test_sampler_is_eq_5(options):
-    config, random = bdql.TrainConfig(hidden_dim=32, **options), bdql.Random(0, "test")
+    config, random = (
+        bdql.TrainConfig(hidden_dim=32, actor_layer_norm=False, **options),
+        bdql.Random(0, "test"),
+    )
     actor, state, noise = bdql.Agent(config, 3, 2).actor, random.normal(500, 3), random.normal(500, 10) / 20
     actions = actor(state, noise)
     assert (actions.abs() < 1).float().mean() > 0.2
@@ -220,7 +223,7 @@ def test_bfloat16_stays_close_to_float32():
     exact = critic(data.states, data.actions)
     bdql.set_precision(critic, torch.bfloat16)
     rough = critic(data.states, data.actions)
-    assert rough.dtype == torch.float32 and 0 < (rough - exact).abs().max() < 5e-3
+    assert rough.dtype == torch.float32 and 0 < (rough - exact).norm() < 0.02 * exact.norm()
 
 
 def acting(value):

@@ -49,12 +49,16 @@ def jax_bdql(config: Any, data: Any, agent: Any) -> dict[str, Callable[[], Any]]
     import optax
 
     def weights(mlp: Any) -> Any:
-        return [(jnp.array(x.weight.detach().T), jnp.array(x.bias.detach())) for x in (*mlp.layers, mlp.head)]
+        layers = [
+            (x.weight.T, x.bias, *norm.parameters()) for x, norm in zip(mlp.layers, mlp.norms, strict=True)
+        ]
+        return jax.tree.map(lambda w: jnp.array(w.detach()), [*layers, (mlp.head.weight.T, mlp.head.bias)])
 
     def mlp(layers: Any, *inputs: Any) -> Any:
         x = jnp.concatenate(inputs, -1)
-        for weight, bias in layers[:-1]:
-            x = jax.nn.mish(x @ weight + bias)
+        for weight, bias, *norm in layers[:-1]:
+            x = x @ weight + bias
+            x = jax.nn.mish(jax.nn.standardize(x) * norm[0] + norm[1] if norm else x)
         return x @ layers[-1][0] + layers[-1][1]
 
     actor, critics = (

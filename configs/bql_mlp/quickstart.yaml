@@ -10,3 +10,5 @@ actor_lr: 1.0e-3
 critic_lr: 1.0e-3
 finetune_lr: 1.0e-4
 tau: 0.02
+actor_layer_norm: false
+critic_layer_norm: false

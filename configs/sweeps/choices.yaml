@@ -4,12 +4,12 @@ algorithms: [bdql]
 tasks:
   hopper_medium: {dataset: data/hopper-medium.hdf5}
 variants:
-  default:
+  plain:  # no LayerNorm: the base that the others change
   one_critic: {num_critics: 1}
   actor_layer_norm: {actor_layer_norm: true}
   eq_5_as_printed: {sampler_noise: beta, sampler_clamp: false}
-  reranking: {act_samples: 50, eval_every: 1000, final_episodes: 10}
   critic_layer_norm: {critic_layer_norm: true}
+  both_layer_norm: {actor_layer_norm: true, critic_layer_norm: true}
 seeds: [100]
 settings:
   actor_steps: 150000
@@ -18,3 +18,5 @@ settings:
   eval_every: 250
   final_episodes: 30
   model_steps: 30000
+  actor_layer_norm: false
+  critic_layer_norm: false

@@ -1,4 +1,4 @@
-# A fifth of the paper's pretraining and a tenth of its fine-tuning.
+# A tenth of each of the paper's budgets.
 out: runs/rebuilt_short
 algorithms: [bdql, bdql_bc, bql_mlp]
 tasks:
@@ -7,7 +7,8 @@ tasks:
   walker2d_medium: {dataset: data/walker2d-medium.hdf5}
 seeds: [0]
 settings:
-  actor_steps: 200000
-  critic_steps: 200000
+  actor_steps: 100000
+  critic_steps: 100000
   finetune_steps: 5000
   eval_every: 250
+  final_episodes: 50
