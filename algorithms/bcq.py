@@ -380,7 +380,7 @@ def can_compile(device: torch.device) -> bool:
 
 
 def prefers_onednn(device: torch.device) -> bool:
-    """On AMD's AVX-512 CPUs, oneDNN's float32 products take under half the time of MKL's."""
+    """On AMD's AVX-512 CPUs, oneDNN's float32 products are much faster than MKL's."""
     return device.type == "cpu" and "AMD" in device_name(device) and torch.cpu.get_capabilities()["avx512_f"]
 
 

@@ -493,7 +493,9 @@ class Selector(nn.Module):
     def watch(self, step: int, agent: Agent, swa: Agent) -> dict[str, float]:
         row = {"distance": self.distances(agent).mean().item()}
         row["swa_distance"] = self.distances(swa).mean().item()
-        if step in self.turns and self.open.logical_and_(torch.tensor(row["swa_distance"] <= self.budget)):
+        if step in self.turns and row["swa_distance"] > self.budget:
+            self.open.fill_(False)
+        if step in self.turns and self.open:
             self.best = self.value(self.choice) if self.best is None else self.best
             row["swa_model_return"] = self.value(swa)
             if row["swa_model_return"] > self.best:
@@ -651,7 +653,7 @@ def can_compile(device: torch.device) -> bool:
 
 
 def prefers_onednn(device: torch.device) -> bool:
-    """On AMD's AVX-512 CPUs, oneDNN's float32 products take under half the time of MKL's."""
+    """On AMD's AVX-512 CPUs, oneDNN's float32 products are much faster than MKL's."""
     return device.type == "cpu" and "AMD" in device_name(device) and torch.cpu.get_capabilities()["avx512_f"]
 
 

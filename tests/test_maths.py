@@ -217,13 +217,15 @@ def test_no_compiler_means_no_compiling(monkeypatch):
     assert not bdql.can_compile(CPU)
 
 
-def test_bfloat16_stays_close_to_float32():
-    config, data = bdql.TrainConfig(hidden_dim=32), tensors()
+@pytest.mark.parametrize("norm", [False, True])
+def test_bfloat16_stays_close_to_float32(norm):
+    config, data = bdql.TrainConfig(hidden_dim=32, critic_layer_norm=norm), tensors()
     critic = bdql.Agent(config, 3, 1).critic
     exact = critic(data.states, data.actions)
     bdql.set_precision(critic, torch.bfloat16)
     rough = critic(data.states, data.actions)
     assert rough.dtype == torch.float32 and 0 < (rough - exact).norm() < 0.02 * exact.norm()
+    assert norm or (rough - exact).abs().max() < 5e-3  # LayerNorm makes the values themselves larger
 
 
 def acting(value):
@@ -233,10 +235,10 @@ def acting(value):
     return agent
 
 
-def track(reward, length=10):
+def track(reward):
     """Episodes on a line: each starts at 0 and moves by its actions, which lie in [0, 0.4]."""
-    actions = np.random.default_rng(0).uniform(0, 0.4, (300, length))
-    ends = np.tile(np.arange(length) == length - 1, 300)
+    actions = np.random.default_rng(0).uniform(0, 0.4, (300, 10))
+    ends = np.tile(np.arange(10) == 9, 300)
     arrays = {"observations": (actions.cumsum(1) - actions).ravel(), "actions": actions.ravel()}
     arrays |= {"rewards": reward(actions.ravel()), "terminals": 0 * ends, "timeouts": ends}
     return tensors(arrays)
