@@ -172,7 +172,7 @@ def test_reranking_samples_a_softmax_over_q():
 
 @pytest.mark.filterwarnings("error:the fast")
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("name", ["cloning", "sarsa", "finetuning", "training"])
+@pytest.mark.parametrize("name", ["cloning", "sarsa", "modelling", "finetuning", "training"])
 def test_the_fast_update_equals_the_plain_one(name, device):
     device = torch.device(device)
     if not bdql.can_compile(device) or (device.type == "cuda" and not torch.cuda.is_available()):

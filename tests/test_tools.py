@@ -14,6 +14,7 @@ import evaluate
 import export
 import extrapolation_error
 import inspect_data
+import online
 import report
 import runs
 import scripts
@@ -52,6 +53,27 @@ def test_collect_writes_every_set(tool):
     assert np.array_equal(replay, sets["concurrent"].actions[: len(replay)])
     assert sets["imperfect"].actions.std() > sets["imitation"].actions.std()
     assert all(data.unmarked_ends == 0 and data.label.startswith("self-collected") for data in sets.values())
+
+
+def test_an_interrupted_collection_resumes_exactly(tool, monkeypatch):
+    words = "train --env Short-v0 --steps 60 --rows 20 --hidden_dim 8 --sets concurrent expert --out".split()
+    tool(collect, *words, "whole")
+    episode, begun = online.Training.episode, []
+
+    def interrupted_once(self, update):
+        begun.append(self.step)
+        episode(self, update)
+        if begun == [0, 10, 20, 30, 40]:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(online.Training, "episode", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        tool(collect, *words, "broken")
+    tool(collect, *words, "broken")
+    assert begun[5:] == [40, 50]
+    for name in ("concurrent", "expert"):
+        whole, broken = (bdql.load_dataset(f"{folder}/{name}.hdf5").facts() for folder in ("whole", "broken"))
+        assert whole == broken
 
 
 LOG = """episode,t,obs_x,obs_y,torque,reward,done

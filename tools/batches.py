@@ -13,11 +13,18 @@ SETS = [*BCQ_BATCHES, "medium", "medium-replay", "expert", "medium-expert"]
 
 
 class Behaviour:
-    """Trains at most two agents, and only when a set needs them."""
+    """Trains at most two agents, and only when a set needs them. Their checkpoints go in `folder`."""
 
-    def __init__(self, env: str, steps: int, rows: int, width: int, twin: bool, seed: int) -> None:
-        self.env, self.rows, self.seed = env, rows, seed
-        self.history = functools.cache(lambda noise: online.learn(env, steps, noise, width, twin, seed))
+    def __init__(
+        self, env: str, steps: int, rows: int, width: int, twin: bool, seed: int, folder: Path | None = None
+    ) -> None:
+        @functools.cache
+        def history(noise: float) -> online.History:
+            settings = env, steps, noise, width, twin, seed
+            checkpoint = folder / f"online-{bdql.digest(settings)[:12]}.pt" if folder else None
+            return online.Training(*settings).run(checkpoint)
+
+        self.env, self.rows, self.seed, self.history = env, rows, seed, history
         self.make: Callable[[str], recording.Arrays] = functools.cache(self.build)
 
     def expert(self) -> online.Snapshot:
@@ -54,5 +61,6 @@ def collect(behaviour: Behaviour, sets: list[str], folder: Path) -> None:
     for path in paths.values():
         recording.refuse_existing(path)
     folder.mkdir(parents=True, exist_ok=True)
+    made = {name: behaviour.make(name) for name in paths}  # first, so that a broken run can be repeated
     for name, path in paths.items():
-        recording.write(path, behaviour.make(name), f"self-collected {behaviour.env} {name}", behaviour.env)
+        recording.write(path, made[name], f"self-collected {behaviour.env} {name}", behaviour.env)

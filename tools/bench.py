@@ -68,6 +68,7 @@ def make_stage(module: Any, name: str, config: Any, data: bdql.Tensors, agent: A
     nets: dict[str, Callable[[], list[Any]]] = {
         "cloning": lambda: [agent.actor],
         "sarsa": lambda: [agent.critic, copy.deepcopy(agent.critic)],
+        "modelling": lambda: [module.World(config, data)],
         "finetuning": lambda: [agent, module.World(config, data)],
         "training": lambda: [agent],
     }

@@ -56,7 +56,8 @@ def rollout(args: argparse.Namespace) -> None:
 
 def train(args: argparse.Namespace) -> None:
     twin = args.learner == "td3"
-    collect(Behaviour(args.env, args.steps, args.rows, args.hidden_dim, twin, args.seed), args.sets, args.out)
+    behaviour = Behaviour(args.env, args.steps, args.rows, args.hidden_dim, twin, args.seed, args.out)
+    collect(behaviour, args.sets, args.out)
 
 
 def main() -> None:

@@ -1,13 +1,16 @@
 """The online learner behind self-collected data: DDPG, optionally with TD3's twin critics."""
 
 import copy
+import json
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import trange
+from tqdm import tqdm
 
 import recording
 from scripts import bdql
@@ -67,7 +70,7 @@ class History:
 
 
 def explorer(
-    learner: Learner, scaling: bdql.Scaling, seed: int, noise: float, uniform: float = 0
+    learner: Learner, scaling: bdql.Scaling, seed: int | np.random.Generator, noise: float, uniform: float = 0
 ) -> recording.Act:
     """The learner's action plus Gaussian noise or, with chance `uniform`, a uniform action."""
     random = np.random.default_rng(seed)
@@ -83,44 +86,90 @@ def explorer(
     return act
 
 
-def learn(name: str, steps: int, noise: float, width: int, twin: bool, seed: int) -> History:
+class Training:
     """One update for each step in the environment, after a start of uniform actions."""
-    env, judges = recording.Recorder(bdql.make_env(name)), [bdql.make_env(name) for _ in range(10)]
-    if not env.action_space.is_bounded():
-        raise bdql.UserError(f"{name} has unbounded actions, which the online learner cannot explore")
-    sizes = env.env.observation_space.shape[0], env.action_space.low.size
-    bdql.check_size(4 * steps * (2 * sizes[0] + sizes[1]))
-    scaling, learner = bdql.Scaling(*sizes), Learner(*sizes, width, twin, seed)
-    scaling.low[:], scaling.high[:] = (
-        torch.tensor(x.ravel()) for x in (env.action_space.low, env.action_space.high)
-    )
-    states, actions, next_states = (torch.zeros(steps, n) for n in (*sizes, sizes[0]))
-    data = bdql.Tensors(
-        states, actions, torch.zeros(steps), torch.zeros(steps), torch.arange(steps), next_states
-    )
-    stage, random, cpu = learner.stage(data, steps), bdql.Random(seed, "online"), torch.device("cpu")
-    update, _ = bdql.accelerate(stage, cpu, steps >= 10_000 and bdql.can_compile(cpu))
-    warm_up = min(max(steps // 40, 1000), 25_000, steps // 2)
-    start, explore = explorer(learner, scaling, seed, 0, 1), explorer(learner, scaling, seed + 1, noise)
 
-    def snapshot(step: int) -> Snapshot:
-        returns = bdql.rollout(explorer(learner, scaling, seed, 0), judges, len(judges), seed)
-        return Snapshot(step, float(np.mean(returns)), copy.deepcopy(learner))
+    def __init__(self, name: str, steps: int, noise: float, width: int, twin: bool, seed: int) -> None:
+        self.env, self.steps, self.seed = recording.Recorder(bdql.make_env(name)), steps, seed
+        self.judges, space = [bdql.make_env(name) for _ in range(10)], self.env.action_space
+        if not space.is_bounded():
+            raise bdql.UserError(f"{name} has unbounded actions, which the online learner cannot explore")
+        sizes = self.env.env.observation_space.shape[0], space.low.size
+        bdql.check_size(4 * steps * (2 * sizes[0] + sizes[1]))
+        self.scaling, self.learner = bdql.Scaling(*sizes), Learner(*sizes, width, twin, seed)
+        self.scaling.low[:], self.scaling.high[:] = (torch.tensor(x.ravel()) for x in (space.low, space.high))
+        states, actions, self.next_states = (torch.zeros(steps, n) for n in (*sizes, sizes[0]))
+        self.data = bdql.Tensors(
+            states, actions, torch.zeros(steps), torch.zeros(steps), torch.arange(steps), self.next_states
+        )
+        self.stage, self.random = self.learner.stage(self.data, steps), bdql.Random(seed, "online")
+        self.streams = [np.random.default_rng(seed + i) for i in range(2)]
+        self.start = explorer(self.learner, self.scaling, self.streams[0], 0, 1)
+        self.explore = explorer(self.learner, self.scaling, self.streams[1], noise)
+        self.step, self.warm_up = 0, min(max(steps // 40, 1000), 25_000, steps // 2)
+        self.episodes: list[recording.Arrays] = []
+        self.snapshots = [self.snapshot()]
 
-    episodes, snapshots = [], [snapshot(0)]
-    env.reset(bdql.subseed(seed, "online 0"))
-    for t in trange(steps, desc=f"online, noise {noise}", mininterval=1):
-        states[t] = torch.as_tensor(env.observation)
-        action = (start if t < warm_up else explore)(env.observation[None])[0]
-        after, reward, terminal, timeout, _ = env.step(action.reshape(env.action_space.shape))
-        actions[t], next_states[t] = scaling.unit(torch.from_numpy(action)), torch.as_tensor(after)
-        data.rewards[t], data.continues[t] = float(reward), float(not terminal)
-        if terminal or timeout or t + 1 == steps:
-            episodes.append(env.episode())
-            env.reset(bdql.subseed(seed, f"online {t + 1}"))
-        if t >= warm_up:
-            rows, target_noise = stage.draw(random)
-            update(random.integers(t + 1, len(rows)), target_noise)
-        if (t + 1) % max(steps // 50, 1) == 0 or t + 1 == steps:
-            snapshots.append(snapshot(t + 1))
-    return History(scaling, recording.join(episodes), snapshots)
+    def snapshot(self) -> Snapshot:
+        act = explorer(self.learner, self.scaling, self.seed, 0)
+        returns = bdql.rollout(act, self.judges, len(self.judges), self.seed)
+        return Snapshot(self.step, float(np.mean(returns)), copy.deepcopy(self.learner))
+
+    def episode(self, update: Callable[..., Tensor]) -> None:
+        env, data, over = self.env, self.data, False
+        env.reset(bdql.subseed(self.seed, f"online {self.step}"))
+        while not over:
+            t, self.step = self.step, self.step + 1
+            data.states[t] = torch.as_tensor(env.observation)
+            action = (self.start if t < self.warm_up else self.explore)(env.observation[None])[0]
+            after, reward, terminal, timeout, _ = env.step(action.reshape(env.action_space.shape))
+            data.actions[t] = self.scaling.unit(torch.from_numpy(action))
+            self.next_states[t] = torch.as_tensor(after)
+            data.rewards[t], data.continues[t] = float(reward), float(not terminal)
+            if t >= self.warm_up:
+                rows, target_noise = self.stage.draw(self.random)
+                update(self.random.integers(self.step, len(rows)), target_noise)
+            if self.step % max(self.steps // 50, 1) == 0 or self.step == self.steps:
+                self.snapshots.append(self.snapshot())
+            over = terminal or timeout or self.step == self.steps
+        self.episodes.append(env.episode())
+
+    def save(self, path: Path) -> None:
+        """Between episodes, where the simulator has no state to keep."""
+        contents = {
+            "weights": nn.ModuleList(self.stage.modules).state_dict(),
+            "data": list(self.data),
+            "buffer": {key: torch.from_numpy(x) for key, x in recording.join(self.episodes).items()},
+            "snapshots": [(x.step, x.mean_return, x.learner.state_dict()) for x in self.snapshots],
+            "random": self.random.source.get_state(),
+            "streams": json.dumps([stream.bit_generator.state for stream in self.streams]),
+        }
+        bdql.save(path, contents)
+
+    def load(self, path: Path) -> None:
+        saved = bdql.load(path)
+        self.episodes = [{key: x.numpy() for key, x in saved["buffer"].items()}]
+        self.step, self.snapshots = len(saved["buffer"]["rewards"]), []
+        for step, mean_return, weights in saved["snapshots"]:
+            self.learner.load_state_dict(weights)
+            self.snapshots.append(Snapshot(step, mean_return, copy.deepcopy(self.learner)))
+        nn.ModuleList(self.stage.modules).load_state_dict(saved["weights"])
+        torch._foreach_copy_(list(self.data), saved["data"])  # type: ignore[arg-type]
+        self.random.source.set_state(saved["random"])
+        for stream, state in zip(self.streams, json.loads(saved["streams"]), strict=True):
+            stream.bit_generator.state = state
+
+    def run(self, checkpoint: Path | None = None) -> History:
+        """Train to the last step. A checkpoint follows each snapshot, at the end of its episode."""
+        cpu = torch.device("cpu")
+        update, _ = bdql.accelerate(self.stage, cpu, self.steps >= 10_000 and bdql.can_compile(cpu))
+        if checkpoint and checkpoint.exists():
+            self.load(checkpoint)
+        with tqdm(desc="online", total=self.steps, initial=self.step, mininterval=1) as bar:
+            while (before := self.step) < self.steps:
+                self.episode(update)
+                if checkpoint and self.snapshots[-1].step > before:
+                    self.save(checkpoint)
+                bar.set_postfix({"return": self.snapshots[-1].mean_return}, refresh=False)
+                bar.update(self.step - before)
+        return History(self.scaling, recording.join(self.episodes), self.snapshots)
