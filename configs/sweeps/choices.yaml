@@ -10,6 +10,8 @@ variants:
   eq_5_as_printed: {sampler_noise: beta, sampler_clamp: false}
   critic_layer_norm: {critic_layer_norm: true}
   both_layer_norm: {actor_layer_norm: true, critic_layer_norm: true}
+  layer_norm_one_critic: {actor_layer_norm: true, critic_layer_norm: true, num_critics: 1}
+  layer_norm_re_ranked: {actor_layer_norm: true, critic_layer_norm: true, act_samples: 50, eval_every: 0}
 seeds: [100]
 settings:
   actor_steps: 150000

@@ -1,6 +1,10 @@
 # A tenth of each of the paper's budgets.
 out: runs/rebuilt_short
-algorithms: [bdql, bdql_bc, bql_mlp]
+algorithms:
+  bdql:
+  bdql_bc:
+  bql_mlp:
+  bcq: {steps: 30000, eval_every: 5000, eval_episodes: 5, final_episodes: 20}
 tasks:
   halfcheetah_medium: {dataset: data/halfcheetah-medium.hdf5}
   hopper_medium: {dataset: data/hopper-medium.hdf5}
