@@ -1249,6 +1249,14 @@ def deferred_signals() -> Iterator[list[int]]:
         raise KeyboardInterrupt  # the caller's handler returned, but the stage is unfinished
 
 
+def take_turn(shelf: Path, name: str) -> contextlib.AbstractContextManager[Any]:
+    lock = filelock.FileLock(shelf / "lock")
+    with contextlib.suppress(filelock.Timeout):
+        return lock.acquire(timeout=0)
+    print(f"{name}: waiting for another run that is training it", flush=True)
+    return lock
+
+
 class Progress:
     """How far a stage has come: everything its checkpoint holds."""
 
@@ -1276,6 +1284,21 @@ class Progress:
         self.total, self.rows = saved["total"].to(self.random.device), json.loads(saved["rows"])
         if saved["key"] != self.key:  # begun by other code: finish it, but do not share it
             self.key = None
+
+    def reuse(self, shelf: Path) -> None:
+        """Rates are constant, so another run's shorter stage is the start of this one."""
+        stage, done = self.stage, [int(path.stem) for path in shelf.glob("[0-9]*.pt")]
+        starts = [n for n in done if n == stage.steps or (n < stage.steps and n % stage.log_every == 0)]
+        if (step := max(starts, default=0)) > self.step:
+            self.load(shelf / f"{step}.pt")
+            self.reused_steps = step
+            print(f"{stage.name}: reusing {step} updates from {shelf}", flush=True)
+
+    def take_means(self) -> list[float]:
+        self.check(self.total)
+        means = self.total / ((self.step - 1) % self.stage.log_every + 1)
+        self.total = torch.zeros_like(means)
+        return means.tolist()
 
     def check(self, *tensors: Tensor) -> None:
         if not all(tensor.isfinite().all() for tensor in tensors):
@@ -1313,17 +1336,10 @@ class Run:
         self.record: dict[str, Any]
         self.record = {"settings": self.settings, "device": self.device.type, "bfloat16": bfloat16}
         if path.exists():
-            self.record = load(path)
-            # A field that a later release adds had, in effect, its default.
-            old = dataclasses.asdict(TrainConfig()) | self.record["settings"]
-            if changes := [f"{k} was {old[k]}, now {v}" for k, v in self.settings.items() if old[k] != v]:
-                raise UserError(f"{self.dir} holds another run ({'; '.join(changes)}): give a new --run_dir")
-            self.finished = (self.dir / "summary.json").exists()
+            self.record, self.finished = load(path), (self.dir / "summary.json").exists()
+            self.check_same_run()
             if self.finished:
-                print(f"{self.dir} is already finished")
-                return
-            if self.record["device"] != self.device.type:
-                raise UserError(f"{self.dir} was begun with --device {self.record['device']}")
+                return print(f"{self.dir} is already finished")
         elif taken := [n for n in OUTPUTS if (self.dir / n).exists()]:
             raise UserError(f"{self.dir} already holds a {taken[0]} of no known run: give a new --run_dir")
         for partial in [*self.dir.glob(".*.partial"), *self.dir.glob("checkpoints/.*.partial")]:
@@ -1332,12 +1348,21 @@ class Run:
         save(path, self.record | {"scripts": self.scripts})
         write_text(self.dir / "config.yaml", pyrallis.dump(self.config, sort_keys=False))
         print(f"run directory: {self.dir}", flush=True)
-        if self.wandb:
-            name, settings = self.dir.name, dataclasses.asdict(self.config)
-            self.wandb = self.wandb.init(
-                project=self.config.wandb_project, name=name, config=settings, dir=self.dir,
-                id=digest(str(self.dir.resolve()), self.settings)[:16], resume="allow",
-            )  # fmt: skip
+
+    def check_same_run(self) -> None:
+        # A field that a later release adds had, in effect, its default.
+        old = dataclasses.asdict(TrainConfig()) | self.record["settings"]
+        if changes := [f"{k} was {old[k]}, now {v}" for k, v in self.settings.items() if old[k] != v]:
+            raise UserError(f"{self.dir} holds another run ({'; '.join(changes)}): give a new --run_dir")
+        if self.record["device"] != self.device.type and not self.finished:
+            raise UserError(f"{self.dir} was begun with --device {self.record['device']}")
+
+    def start_wandb(self) -> Any:
+        self.wandb = self.wandb.init(
+            project=self.config.wandb_project, name=self.dir.name, config=dataclasses.asdict(self.config),
+            dir=self.dir, id=digest(str(self.dir.resolve()), self.settings)[:16], resume="allow",
+        )  # fmt: skip
+        return self.wandb
 
     def precision(self, stage: Stage) -> str:
         if self.config.precision != "auto":
@@ -1362,21 +1387,9 @@ class Run:
         if progress.key is None or self.config.cache_dir in ("", "none"):
             return self.loop(progress)
         shelf = Path(self.config.cache_dir).expanduser() / f"{stage.name}-{key}"
-        result, lock = shelf / f"{stage.steps}.pt", filelock.FileLock(shelf / "lock")
-        with contextlib.ExitStack() as stack:
-            try:
-                if not result.exists():
-                    stack.enter_context(lock.acquire(timeout=0))
-            except filelock.Timeout:
-                print(f"{stage.name}: waiting for another run that is training it", flush=True)
-                stack.enter_context(lock)
-            # Rates are constant, so a shorter stage is the start of a longer one.
-            done = [int(path.stem) for path in shelf.glob("[0-9]*.pt")]
-            starts = [n for n in done if n <= stage.steps and (n == stage.steps or n % stage.log_every == 0)]
-            if (step := max(starts, default=0)) > progress.step:
-                progress.load(shelf / f"{step}.pt")
-                progress.reused_steps = step
-                print(f"{stage.name}: reusing {step} updates from {shelf}", flush=True)
+        result = shelf / f"{stage.steps}.pt"
+        with contextlib.nullcontext() if result.exists() else take_turn(shelf, stage.name):
+            progress.reuse(shelf)
             self.loop(progress)
             if not result.exists():
                 progress.save(result)
@@ -1400,26 +1413,28 @@ class Run:
         with deferred_signals() as caught, bar:
             while progress.step < stage.steps and not caught:
                 progress.total = progress.total + update(*stage.draw(progress.random))
-                progress.step = step = progress.step + 1
-                row, last = {}, step == stage.steps
-                if step % stage.log_every == 0 or last:
-                    progress.check(progress.total)
-                    means = progress.total / ((step - 1) % stage.log_every + 1)
-                    progress.total = torch.zeros_like(means)
-                    row = dict(zip(names, means.tolist(), strict=True))
-                if self.envs and (last or (stage.eval_every and step % stage.eval_every == 0)):
-                    row |= self.evaluate(progress)
-                if row:
-                    row |= stage.watch(step)
-                    progress.rows.append({"stage": stage.name, "step": step} | row)
+                progress.step += 1
+                if row := self.log(progress, names):
                     bar.set_postfix({k: v for k, v in row.items() if re.search("loss|score", k)}, False)
-                    if self.wandb:
-                        self.wandb.log({f"{stage.name}/{k}": v for k, v in (row | {"step": step}).items()})
                 bar.update()
                 if time.perf_counter() - self.stored_at >= self.config.checkpoint_seconds:
                     self.store(progress)
             self.store(progress)
         set_precision(progress.state, torch.float32)
+
+    def log(self, progress: Progress, names: list[str]) -> dict[str, float]:
+        """The log row of the update just made, if one is due."""
+        stage, step, row = progress.stage, progress.step, {}
+        if step == stage.steps or step % stage.log_every == 0:
+            row = dict(zip(names, progress.take_means(), strict=True))
+        if self.envs and (step == stage.steps or (stage.eval_every and step % stage.eval_every == 0)):
+            row |= self.evaluate(progress)
+        if row:
+            row |= stage.watch(step)
+            progress.rows.append({"stage": stage.name, "step": step} | row)
+            if self.wandb:
+                self.wandb.log({f"{stage.name}/{k}": v for k, v in (row | {"step": step}).items()})
+        return row
 
     def store(self, progress: Progress) -> None:
         now = time.perf_counter()
@@ -1529,7 +1544,7 @@ def open_run(config: TrainConfig, needs_next_action: bool) -> Iterator[Run]:
             raise UserError(f"{run.dir} is in use by another process") from None
         run.claim()
         if run.wandb and not run.finished:
-            stack.enter_context(run.wandb)
+            stack.enter_context(run.start_wandb())
         yield run
 
 
