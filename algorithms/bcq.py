@@ -1121,6 +1121,8 @@ class Run:
     def check_same_run(self) -> None:
         # A field that a later release adds had, in effect, its default.
         old = dataclasses.asdict(TrainConfig()) | self.record["settings"]
+        if old["algorithm"] != ALGORITHM:
+            raise UserError(f"{self.dir} holds a run of {old['algorithm']}.py: give a new --run_dir")
         if changes := [f"{k} was {old[k]}, now {v}" for k, v in self.settings.items() if old[k] != v]:
             raise UserError(f"{self.dir} holds another run ({'; '.join(changes)}): give a new --run_dir")
         if self.record["device"] != self.device.type and not self.finished:

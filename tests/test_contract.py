@@ -108,6 +108,9 @@ def test_a_run_directory_is_protected(name):
     assert train(name) == summary
     with pytest.raises(error, match=r"discount was 0.99, now 0.5"):
         train(name, discount=0.5)
+    other = "bdql" if name == "bcq" else "bcq"
+    with pytest.raises(scripts.script(other).UserError, match=f"holds a run of {name}.py"):
+        train(other)
     np.savez("data.npz", **pendulum_rows(440))
     with pytest.raises(error, match="dataset was"):
         train(name)

@@ -1,5 +1,6 @@
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -128,6 +129,21 @@ def test_evaluate_scores_the_chosen_policy(tool, capsys):
     policy, envs = scripts.script("bcq").load_policy("run", "best", 3), [bdql.make_env("Short-v0")]
     tool(evaluate, "run", "--policy", "best", "--episodes", 1, "--seed", 3)
     assert f"score {bdql.rollout(policy, envs, 1, 3)[0]:.1f}" in capsys.readouterr().out
+
+
+def test_evaluate_films_an_episode_or_says_at_once_that_it_cannot(tool, capsys, monkeypatch):
+    ffmpeg, pendulum = pytest.importorskip("imageio_ffmpeg"), type(bdql.make_env("Short-v0").unwrapped)
+    train("bcq", env="Short-v0")
+    monkeypatch.setenv("MUJOCO_GL", "disable")
+    monkeypatch.setattr(pendulum, "render", lambda env: np.zeros((32, 32, 3), np.uint8))
+    tool(evaluate, "run", "--episodes", 1, "--video", "policy.mp4")
+    assert ffmpeg.count_frames_and_secs("policy.mp4")[0] == 10
+    capsys.readouterr()
+    monkeypatch.setattr(pendulum, "render", lambda env: 1 / 0)
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
+    with pytest.raises(bdql.UserError, match="cannot render Short-v0"):
+        tool(evaluate, "run", "--video", "other.mp4")
+    assert not capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -13,23 +13,28 @@ import numpy as np
 from scripts import bdql, command_line, count, natural, script_of
 
 
-def film(policy: bdql.Policy, name: str, path: Path, seed: int) -> None:
+def filmable(name: str) -> Any:
+    bdql.need("imageio_ffmpeg")
     env = bdql.make_env(name, render_mode="rgb_array")
     try:
-        env.reset(seed=seed)
+        env.reset(seed=0)
         env.render()
     except Exception as error:  # each rendering library fails in its own way
+        sys.unraisablehook = lambda failure: None  # gymnasium's half-made viewer fails again when deleted
         raise bdql.UserError(f"cannot render {name} (see docs/policies.md on video): {error}") from error
-    bdql.need("imageio_ffmpeg")
+    return env
+
+
+def film(policy: bdql.Policy, env: Any, path: Path, seed: int) -> None:
     with bdql.need("imageio.v2").get_writer(path, fps=env.metadata.get("render_fps", 30)) as video:
 
         def act(observations: np.ndarray) -> Any:
             video.append_data(env.render())
             return policy(observations)
 
-        (filmed,) = bdql.rollout(act, [env], 1, seed)
+        (total,) = bdql.rollout(act, [env], 1, seed)
     env.close()
-    print(f"{path}: one episode, return {filmed:.1f}")
+    print(f"{path}: one episode, return {total:.1f}")
 
 
 def main() -> None:
@@ -53,11 +58,12 @@ def main() -> None:
     simulator = args.simulator or config["simulator"]
     envs = [bdql.make_env(name, simulator) for _ in range(min(args.episodes, bdql.MAX_ENVS))]
     bdql.check_sizes(policy.scaling, envs[0], "the policy")
+    filmed = filmable(name) if args.video else None
     result = bdql.summarise_returns(name, bdql.rollout(policy, envs, args.episodes, args.seed))
     line = "score {score:.1f} +- {standard_error:.1f}, return {return:.1f}, {episodes} episodes"
     print(f"{args.policy} on {name} ({simulator}): {line.format(**result)}")
-    if args.video:
-        film(policy, name, args.video, args.seed)
+    if filmed:
+        film(policy, filmed, args.video, args.seed)
 
 
 if __name__ == "__main__":
