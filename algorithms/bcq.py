@@ -15,11 +15,13 @@ rows may come in any order. The algorithm ends at `train`; the rest is data, sim
 # region imports
 import argparse
 import ast
+import collections
 import contextlib
 import copy
 import dataclasses
 import difflib
 import functools
+import gc
 import hashlib
 import http.client
 import importlib.metadata
@@ -29,6 +31,7 @@ import io
 import itertools
 import json
 import math
+import multiprocessing
 import os
 import platform
 import re
@@ -79,7 +82,7 @@ class RunConfig:
     device: str = "auto"  # auto, cpu, cuda or cuda:N
     precision: str = "auto"  # hidden layers: float32, bfloat16, or auto (bfloat16 if the CPU has it)
     compile: str = "auto"  # true, false, or auto (stages long enough to repay it)
-    threads: int = 0  # CPU threads; 0: PyTorch's count, up to 8
+    threads: int = 0  # CPU threads, and evaluations at once; 0: PyTorch's count, up to 8
     wandb_project: str = ""  # also log to this Weights & Biases project
 
     def __post_init__(self) -> None:
@@ -359,6 +362,7 @@ class Stage:
     notes: Callable[[], dict[str, Any]] = dict  # for summary.json
     sensitive: bool = False  # stays in float32 under `precision: auto`
     cost: int = 1  # of one update, roughly, in cloning updates
+    forks: bool = False  # its agents are too small to gain from threads, so evaluate several at once
 
 
 def set_precision(module: nn.Module, precision: torch.dtype) -> None:
@@ -930,6 +934,29 @@ def rollout(
     return returns
 
 
+def cpu_copy(agent: Agent) -> Agent:
+    """Evaluation is in float32 and on the CPU, where small batches are fastest."""
+    set_precision(agent := copy.deepcopy(agent).cpu(), torch.float32)
+    return agent
+
+
+def forked_map(function: Callable[[Any], Any], items: list[Any], workers: int) -> list[Any]:
+    """`map` in forked processes of one thread each. Only the results are pickled."""
+    if workers == 1 or not items:
+        return list(map(function, items))
+
+    def start(worker: int) -> None:
+        gc.freeze()  # a child must not free its parent's CUDA tensors
+        # PyTorch's own handler would exit, where the parent's lets the checkpoint finish.
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+
+    loader = torch.utils.data.DataLoader(
+        items, None, num_workers=min(workers, len(items)), collate_fn=function, worker_init_fn=start,  # type: ignore
+        multiprocessing_context="fork", generator=torch.Generator(),
+    )  # fmt: skip
+    return list(loader)
+
+
 # ---------------------------------------------------------------------------------------------
 # The run directory
 # ---------------------------------------------------------------------------------------------
@@ -1096,6 +1123,7 @@ class Run:
         self.dir = Path(config.run_dir or f"runs/{name}").expanduser()
         self.finished, self.compile_seconds = False, 0.0
         self.threads = config.threads or min(torch.get_num_threads(), 8)
+        self.waiting: list[tuple[dict[str, Any], dict[str, Agent]]] = []  # log rows and their unscored agents
         self.progress: list[Progress] = []
         self.wandb: Any = None if config.wandb_project in ("", "none") else need("wandb")
 
@@ -1146,6 +1174,11 @@ class Run:
         repays = stage.steps * stage.cost >= 20_000 and can_compile(self.device)
         return repays if self.config.compile == "auto" else self.config.compile == "true"
 
+    def workers(self, stage: Stage) -> int:
+        """Only D4RL's tasks fork: another environment may hold a socket, which the copies would share."""
+        can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+        return self.threads if stage.forks and can_fork and d4rl_task(self.config.env) else 1
+
     def fit(self, stage: Stage) -> None:
         """Bring a stage to its last step, from its checkpoint or from another run's result."""
         scaling, seed = [tensor.tolist() for tensor in self.scaling.buffers()], self.config.seed
@@ -1185,58 +1218,72 @@ class Run:
             while progress.step < stage.steps and not caught:
                 progress.total = progress.total + update(*stage.draw(progress.random))
                 progress.step += 1
-                if row := self.log(progress, names):
-                    bar.set_postfix({k: v for k, v in row.items() if re.search("loss|score", k)}, False)
+                if self.log(progress, names):
+                    shown = collections.ChainMap(*progress.rows[: -self.workers(stage) - 1 : -1]).items()
+                    bar.set_postfix({k: v for k, v in shown if re.search("loss|score", k)}, False)
                 bar.update()
                 if time.perf_counter() - self.stored_at >= self.config.checkpoint_seconds:
                     self.store(progress)
             self.store(progress)
         set_precision(progress.state, torch.float32)
 
-    def log(self, progress: Progress, names: list[str]) -> dict[str, float]:
-        """The log row of the update just made, if one is due."""
+    def log(self, progress: Progress, names: list[str]) -> bool:
+        """Add the log row of the update just made, if one is due. Its scores may come later."""
         stage, step, row = progress.stage, progress.step, {}
         if step == stage.steps or step % stage.log_every == 0:
             row = dict(zip(names, progress.take_means(), strict=True))
-        if self.envs and (step == stage.steps or (stage.eval_every and step % stage.eval_every == 0)):
-            row |= self.evaluate(progress)
-        if row:
-            row |= stage.watch(step)
-            progress.rows.append({"stage": stage.name, "step": step} | row)
-            if self.wandb:
-                self.wandb.log({f"{stage.name}/{k}": v for k, v in (row | {"step": step}).items()})
-        return row
+        due = step == stage.steps or (stage.eval_every and step % stage.eval_every == 0)
+        agents = stage.evaluated if due and self.envs else {}
+        if not row and not agents:
+            return False
+        progress.check(*nn.ModuleList(agents.values()).parameters())
+        row |= stage.watch(step)
+        progress.rows.append({"stage": stage.name, "step": step} | row)
+        self.send(progress.rows[-1], row)
+        if agents:
+            self.waiting.append((progress.rows[-1], {k: cpu_copy(agent) for k, agent in agents.items()}))
+        if len(self.waiting) == self.workers(stage):
+            self.evaluate(progress)
+        return True
+
+    def send(self, row: dict[str, Any], values: dict[str, float]) -> None:
+        if self.wandb:
+            self.wandb.log({f"{row['stage']}/{k}": v for k, v in (values | {"step": row["step"]}).items()})
 
     def store(self, progress: Progress) -> None:
+        self.evaluate(progress)
         now = time.perf_counter()
         progress.seconds, self.stored_at = progress.seconds + now - self.stored_at, now
         progress.save(self.checkpoint(progress.stage))
         lines = [json.dumps(row) + "\n" for each in self.progress for row in each.rows]
         write_text(self.dir / "metrics.jsonl", "".join(lines))
 
-    def play(self, agent: Agent, episodes: int, purpose: str) -> list[float]:
-        """Returns of a float32 copy on the CPU, where small batches are fastest."""
-        config, seed = self.config, subseed(self.config.seed, purpose)
-        while len(self.envs) < min(episodes, MAX_ENVS):
-            self.envs.append(make_env(config.env, config.simulator))
-        policy = Policy(copy.deepcopy(agent).cpu(), self.scaling, seed)
-        set_precision(policy, torch.float32)
-        return rollout(policy, self.envs, episodes, seed)
+    def play(self, games: list[tuple[Agent, str]], episodes: int) -> list[list[float]]:
+        """Each agent's returns, on the episodes that the word beside it seeds."""
+        while games and len(self.envs) < min(episodes, MAX_ENVS):
+            self.envs.append(make_env(self.config.env, self.config.simulator))
 
-    def evaluate(self, progress: Progress) -> dict[str, float]:
-        began, row = time.perf_counter(), {}
-        for prefix, agent in progress.stage.evaluated.items():
-            progress.check(*agent.parameters())
-            returns, name = (
-                self.play(agent, self.config.eval_episodes, f"eval {progress.step}"),
-                f"{prefix}score",
-            )
-            row[f"{prefix}return"] = statistics.fmean(returns)
-            row[name] = score(self.config.env, row[f"{prefix}return"])
-            if all(row[name] > earlier.get(name, -math.inf) for earlier in progress.rows):
+        def returns(game: tuple[Agent, str]) -> list[float]:
+            seed = subseed(self.config.seed, game[1])
+            return rollout(Policy(game[0], self.scaling, seed), self.envs, episodes, seed)
+
+        return forked_map(returns, games, self.workers(self.progress[-1].stage))
+
+    def evaluate(self, progress: Progress) -> None:
+        """Score the waiting agents. Training never reads a score, so several can wait and run at once."""
+        began = time.perf_counter()
+        # In this order each worker plays every kind of agent, so they end together.
+        turns = [(k, row, agents[k]) for k in progress.stage.evaluated for row, agents in self.waiting]
+        games = [(agent, f"eval {row['step']}") for _, row, agent in turns]
+        played = self.play(games, self.config.eval_episodes)
+        for (prefix, row, agent), mean in zip(turns, map(statistics.fmean, played), strict=True):
+            name, value = f"{prefix}score", score(self.config.env, mean)
+            if all(value > earlier.get(name, -math.inf) for earlier in progress.rows):
                 progress.best[f"{prefix}best"].load_state_dict(agent.state_dict())
-        progress.eval_seconds += time.perf_counter() - began
-        return row
+            row |= (scores := {f"{prefix}return": mean, name: value})
+            self.send(row, scores)
+        self.waiting.clear()
+        progress.eval_seconds += time.perf_counter() - began if games else 0
 
     def finish(self) -> dict[str, Any]:
         """Save the policies, score each on fresh episodes, and print and return the summary."""
@@ -1267,10 +1314,12 @@ class Run:
         about = {"algorithm": ALGORITHM, "config": dataclasses.asdict(config)}
         weights = {name: agent.state_dict() for name, agent in agents.items()}
         save(self.dir / "policy.pt", about | {"scaling": self.scaling.state_dict(), "policies": weights})
-        played: dict[Agent, list[float]] = {}
-        for name, agent in tqdm(agents.items(), "final evaluation") if self.envs else []:
-            played[agent] = played.get(agent) or self.play(agent, config.final_episodes, "final")
-            results[name] |= summarise_returns(config.env, played[agent])
+        if self.envs:
+            print(f"final evaluation: {config.final_episodes} episodes for each policy", flush=True)
+            games = {agent: (cpu_copy(agent), "final") for agent in agents.values()}
+            played = dict(zip(games, self.play([*games.values()], config.final_episodes), strict=True))
+            for name, agent in agents.items():
+                results[name] |= summarise_returns(config.env, played[agent])
         if self.wandb:
             self.wandb.summary.update(results)
         stages = {

@@ -1,6 +1,8 @@
 """What all four scripts promise alike."""
 
+import contextlib
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -254,3 +256,66 @@ def test_wandb_offline(monkeypatch):
     result = python(ROOT / "algorithms/bdql.py", *scripts.flags(tiny(wandb_project="test")))
     assert result.returncode == 0, result.stderr
     assert b"finetune/swa_distance" in next(Path("run").rglob("*.wandb")).read_bytes()
+
+
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux evaluates in parallel")
+
+
+def hopper_options(**overrides):
+    random = np.random.default_rng(0)
+    arrays = {"observations": random.normal(size=(400, 11)), "actions": random.uniform(-1, 1, (400, 3))}
+    np.savez("data.npz", **pendulum_rows() | arrays)
+    return {"env": "hopper", "eval_every": 3, "eval_episodes": 2, "threads": 2} | overrides
+
+
+@needs_linux
+@pytest.mark.parametrize("name", ["bdql", "bdql_bc", "bql_mlp"])
+def test_parallel_evaluation_equals_serial(name, monkeypatch):
+    module, options, before = scripts.script(name), hopper_options(), torch.get_rng_state()
+    rollout = module.rollout
+
+    def traced(*args):
+        Path(f"pid-{os.getpid()}").touch()
+        with pytest.raises(filelock.Timeout):  # no earlier worker has freed the run's directory
+            filelock.FileLock("run/.lock").acquire(timeout=0)
+        return rollout(*args)
+
+    def in_turn(function, items, workers):
+        torch.set_num_threads(1)  # as in a worker: the count changes rounding
+        results = list(map(function, items))
+        torch.set_num_threads(2)
+        return results
+
+    monkeypatch.setattr(module, "rollout", traced)
+    parallel = train(name, **options)
+    assert len(list(Path().glob("pid-*"))) > 2 and torch.equal(before, torch.get_rng_state())
+    monkeypatch.setattr(module, "rollout", rollout)
+    monkeypatch.setattr(module, "forked_map", in_turn)
+    monkeypatch.setattr(module.Run, "workers", lambda run, stage: 1)
+    assert train(name, run_dir="serial", **options)["policies"] == parallel["policies"]
+    assert_same_run("serial", "run")
+
+
+@needs_linux
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_workers_too_loses_nothing(number, monkeypatch):
+    options, rollout = hopper_options(), bdql.rollout
+    train(run_dir="whole", **options)
+
+    def signalled(*args):
+        with contextlib.suppress(FileExistsError):
+            Path("signalled").touch(exist_ok=False)
+            os.kill(parent, number)
+            os.kill(os.getpid(), number)
+        return rollout(*args)
+
+    parent, handler = os.getpid(), signal.signal(number, signal.default_int_handler)
+    monkeypatch.setattr(bdql, "rollout", signalled)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            train(**options)
+    finally:
+        signal.signal(number, handler)
+    assert bdql.load(Path("run/checkpoints/finetune.pt"))["step"] == 6
+    train(**options)
+    assert_same_run("whole", "run")

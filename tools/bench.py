@@ -192,6 +192,10 @@ def run(device: torch.device, args: Any) -> Rows:
         seconds = {"ours": ours["seconds"], "of which compiling": ours["compiling"]}
         seconds["eager"] = timed(eager_run, config, device)
     yield f"bdql run at 1/{args.shrink} of the budget, s", seconds
+    policy = bdql.Policy(bdql.Agent(config, STATE_DIM, ACTION_DIM), bdql.Scaling(STATE_DIM, ACTION_DIM))
+    play = functools.partial(bdql.rollout, policy, [bdql.make_env(ENV) for _ in range(10)], 10)
+    seeds, ways = list(range(2 * args.threads)), {"ours": args.threads, "in turn": 1}
+    yield f"{len(seeds)} evaluations, s", {k: timed(bdql.forked_map, play, seeds, n) for k, n in ways.items()}
 
 
 def loading(device: torch.device, args: Any) -> Rows:

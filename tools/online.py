@@ -161,10 +161,10 @@ class Training:
 
     def run(self, checkpoint: Path | None = None) -> History:
         """Train to the last step. A checkpoint follows each snapshot, at the end of its episode."""
-        cpu = torch.device("cpu")
-        update, _ = bdql.accelerate(self.stage, cpu, self.steps >= 10_000 and bdql.can_compile(cpu))
         if checkpoint and checkpoint.exists():
             self.load(checkpoint)
+        cpu, repays = torch.device("cpu"), self.steps >= 10_000 and self.step < self.steps
+        update, _ = bdql.accelerate(self.stage, cpu, repays and bdql.can_compile(cpu))
         with tqdm(desc="online", total=self.steps, initial=self.step, mininterval=1) as bar:
             while (before := self.step) < self.steps:
                 self.episode(update)
