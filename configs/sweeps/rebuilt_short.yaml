@@ -9,7 +9,7 @@ tasks:
   halfcheetah_medium: {dataset: data/halfcheetah-medium.hdf5}
   hopper_medium: {dataset: data/hopper-medium.hdf5}
   walker2d_medium: {dataset: data/walker2d-medium.hdf5}
-seeds: [0]
+seeds: [0, 1, 2]
 settings:
   actor_steps: 100000
   critic_steps: 100000
