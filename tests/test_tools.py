@@ -14,6 +14,7 @@ import convert
 import evaluate
 import export
 import extrapolation_error
+import hopper_falls
 import inspect_data
 import online
 import report
@@ -224,3 +225,20 @@ def test_deep_study(tool):
         "true",
     }
     assert Path("extrapolation_error.png").exists()
+
+
+def test_hopper_falls(tool, capsys):
+    after, last = np.ones((80, 11)), np.arange(80) % 20 == 19
+    after[last, :2] = [[0.6, 0], [1, -0.3], [0.6, 0], [1, 0.3]]
+    arrays = {"observations": np.roll(after, 1, 0), "actions": np.zeros((80, 3)), "rewards": np.ones(80)}
+    np.savez("data.npz", **arrays, next_observations=after, terminals=last)
+    train(env="hopper", discount=0.5)
+    capsys.readouterr()
+    tool(hopper_falls, "run", "--rows", 50)
+    lines = capsys.readouterr().out.splitlines()
+    assert (
+        len(lines) == 7 and lines[2].startswith("| the data | 0 | 2 | 1 | 1 |") and lines[2].endswith("| 2 |")
+    )
+    train(run_dir="other")
+    with pytest.raises(bdql.UserError, match="on hopper"):
+        tool(hopper_falls, "other")

@@ -1,10 +1,13 @@
 """Time the scripts beside plain eager PyTorch and any installed peers, on synthetic data.
 
     taskset -c 0 python tools/bench.py updates acting --out bench.json
-    python tools/bench.py run --threads 2 --out bench.json
+    python tools/bench.py evaluating run --threads 2 --out bench.json
 
-updates  each stage's update     acting   one observation, and a whole evaluation
-run      a scaled-down BDQL run  loading  time and peak memory on 2M and 20M rows
+updates     each stage's update
+acting      one observation, and a whole evaluation
+evaluating  several evaluations, at once and in turn
+run         a scaled-down BDQL run
+loading     time and peak memory on 2M and 20M rows
 """
 
 import copy
@@ -192,10 +195,19 @@ def run(device: torch.device, args: Any) -> Rows:
         seconds = {"ours": ours["seconds"], "of which compiling": ours["compiling"]}
         seconds["eager"] = timed(eager_run, config, device)
     yield f"bdql run at 1/{args.shrink} of the budget, s", seconds
-    policy = bdql.Policy(bdql.Agent(config, STATE_DIM, ACTION_DIM), bdql.Scaling(STATE_DIM, ACTION_DIM))
-    play = functools.partial(bdql.rollout, policy, [bdql.make_env(ENV) for _ in range(10)], 10)
-    seeds, ways = list(range(2 * args.threads)), {"ours": args.threads, "in turn": 1}
-    yield f"{len(seeds)} evaluations, s", {k: timed(bdql.forked_map, play, seeds, n) for k, n in ways.items()}
+
+
+def evaluating(device: torch.device, args: Any) -> Rows:
+    """Ten episodes each, as in fine-tuning. Both ways have --threads cores."""
+    agent = bdql.Agent(bdql.TrainConfig(), STATE_DIM, ACTION_DIM)
+    policy, envs = (
+        bdql.Policy(agent, bdql.Scaling(STATE_DIM, ACTION_DIM)),
+        [bdql.make_env(ENV) for _ in range(10)],
+    )
+    play, seeds = functools.partial(bdql.rollout, policy, envs, 10), list(range(2 * args.threads))
+    ways = {"ours": args.threads, "in turn": 1}
+    calls: dict[str, Any] = {k: functools.partial(bdql.forked_map, play, seeds, n) for k, n in ways.items()}
+    yield f"{len(seeds)} evaluations, s", {k: ms / 1000 for k, ms in milliseconds(calls, device, 3).items()}
 
 
 def loading(device: torch.device, args: Any) -> Rows:
@@ -227,7 +239,7 @@ def describe(row: dict[str, float]) -> str:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (updates, acting, run, loading)}
+    parts = {part.__name__: part for part in (updates, acting, evaluating, run, loading)}
     parser = command_line(__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--device", default="auto")

@@ -1,5 +1,5 @@
 # One run of rebuilt_short with no bfloat16: halfcheetah's, whose scores vary least.
-out: runs/float32
+out: runs/precision
 algorithms: [bdql]
 tasks:
   halfcheetah_medium: {dataset: data/halfcheetah-medium.hdf5}
