@@ -6,7 +6,6 @@ tasks:
 variants:
   eq_5_as_printed: {sampler_noise: beta, sampler_clamp: false}
   trained_critics_mean: {finetune_on_target: false, finetune_q: mean}
-  a_tenth_of_the_rate: {finetune_lr: 1e-6, finetune_steps: 50000, eval_every: 2500, final_episodes: 100}
 seeds: [0]
 settings:
   cache_dir: runs/rebuilt/pretrained
