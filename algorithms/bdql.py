@@ -1215,7 +1215,7 @@ def cpu_copy(agent: Agent) -> Agent:
 
 def forked_map(function: Callable[[Any], Any], items: list[Any], workers: int) -> list[Any]:
     """`map` in forked processes of one thread each. Only the results are pickled."""
-    if workers == 1 or not items:
+    if workers == 1:
         return list(map(function, items))
 
     def start(worker: int) -> None:
@@ -1533,7 +1533,7 @@ class Run:
 
     def play(self, games: list[tuple[Agent, str]], episodes: int) -> list[list[float]]:
         """Each agent's returns, on the episodes that the word beside it seeds."""
-        while games and len(self.envs) < min(episodes, MAX_ENVS):
+        while len(self.envs) < min(episodes, MAX_ENVS):
             self.envs.append(make_env(self.config.env, self.config.simulator))
 
         def returns(game: tuple[Agent, str]) -> list[float]:
@@ -1544,6 +1544,8 @@ class Run:
 
     def evaluate(self, progress: Progress) -> None:
         """Score the waiting agents. Training never reads a score, so several can wait and run at once."""
+        if not self.waiting:
+            return
         began = time.perf_counter()
         # In this order each worker plays every kind of agent, so they end together.
         turns = [(k, row, agents[k]) for k in progress.stage.evaluated for row, agents in self.waiting]
@@ -1556,7 +1558,7 @@ class Run:
             row |= (scores := {f"{prefix}return": mean, name: value})
             self.send(row, scores)
         self.waiting.clear()
-        progress.eval_seconds += time.perf_counter() - began if games else 0
+        progress.eval_seconds += time.perf_counter() - began
 
     def finish(self) -> dict[str, Any]:
         """Save the policies, score each on fresh episodes, and print and return the summary."""
