@@ -1322,8 +1322,8 @@ def deferred_signals() -> Iterator[list[int]]:
         raise KeyboardInterrupt  # the caller's handler returned, but the stage is unfinished
 
 
-def take_turn(shelf: Path, name: str) -> contextlib.AbstractContextManager[Any]:
-    lock = filelock.FileLock(shelf / "lock")
+def take_turn(result: Path, name: str) -> contextlib.AbstractContextManager[Any]:
+    lock = filelock.FileLock(result.with_suffix(".lock"))
     with contextlib.suppress(filelock.Timeout):
         return lock.acquire(timeout=0)
     print(f"{name}: waiting for another run that is training it", flush=True)
@@ -1469,7 +1469,7 @@ class Run:
             return self.loop(progress)
         shelf = Path(self.config.cache_dir).expanduser() / f"{stage.name}-{key}"
         result = shelf / f"{stage.steps}.pt"
-        with contextlib.nullcontext() if result.exists() else take_turn(shelf, stage.name):
+        with contextlib.nullcontext() if result.exists() else take_turn(result, stage.name):
             progress.reuse(shelf)
             self.loop(progress)
             if not result.exists():

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -186,6 +187,23 @@ def test_pretrained_stages_are_shared_only_when_they_match():
     assert reused("bdql", "long", actor_steps=1010) == (1000, 20)
     train(run_dir="alone", actor_steps=1010)
     assert_same_run("alone", "long")
+
+
+def test_a_short_run_does_not_wait_for_a_longer_one(monkeypatch):
+    loop, finished = bdql.Run.loop, []
+    short = threading.Thread(target=train, kwargs={"cache_dir": "cache", "run_dir": "short"}, daemon=True)
+
+    def meanwhile(run, progress):
+        if (progress.stage.name, progress.stage.steps) == ("critic", 30):
+            short.start()
+            short.join(30)
+            finished.append(Path("short/summary.json").exists())
+        loop(run, progress)
+
+    monkeypatch.setattr(bdql.Run, "loop", meanwhile)
+    train(cache_dir="cache", critic_steps=30)
+    short.join()
+    assert finished == [True]
 
 
 def test_an_edited_loss_is_not_served_from_the_cache():
