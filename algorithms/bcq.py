@@ -209,6 +209,14 @@ def perturbation_loss(agent: Agent, state: Tensor, noise: Tensor) -> Tensor:
     return -agent.critics[0](state, agent.perturbation(state, sampled)).mean()
 
 
+@torch.no_grad()
+def flush_moments(adams: list["Adam"]) -> None:
+    """A dead ReLU's moments decay into subnormal numbers and stay there, and CPUs are slow on those."""
+    for adam in adams:
+        for moment in (*adam.first, *adam.second):
+            moment.copy_(F.hardshrink(moment, 1e-32))  # far too small to move a weight
+
+
 def training(config: TrainConfig, data: "Tensors", agent: Agent) -> "Stage":
     target = copy.deepcopy(agent)
     del target.vae  # the generative model has no target
@@ -224,6 +232,7 @@ def training(config: TrainConfig, data: "Tensors", agent: Agent) -> "Stage":
         critic, q = critic_loss(config, agent, target, data, rows, noises[1])
         adams[1].minimise(critic)
         adams[2].minimise(perturbation := perturbation_loss(agent, data.states[rows], noises[2]))
+        flush_moments(adams)
         follow(target.critics, agent.critics, config.tau)
         follow(target.perturbation, agent.perturbation, config.tau)
         return {"vae_loss": vae, "critic_loss": critic, "perturbation_loss": perturbation, "q": q}

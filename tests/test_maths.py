@@ -97,6 +97,21 @@ def test_bcq_follows_the_oracle():
     assert_close(agent(state, noise.flatten(1)), torch.stack(list(map(oracle.act, state, noise))))
 
 
+def test_flushing_rids_bcq_of_subnormal_moments_and_moves_no_weight(monkeypatch):
+    def trained():
+        config = bcq.TrainConfig(**SMALL_BCQ)
+        agent = bcq.Agent(config, 3, 1)
+        fit(stage := bcq.training(config, tensors(), agent), 900)
+        state = torch.cat([w.flatten() for w in torch.nn.ModuleList(stage.modules).parameters()])
+        return agent.state_dict(), int(((state != 0) & (state.abs() < torch.finfo().tiny)).sum())
+
+    flushed, left = trained()
+    monkeypatch.setattr(bcq, "flush_moments", lambda adams: None)
+    plain, subnormal = trained()
+    assert left == 0 < subnormal
+    assert_close(flushed, plain, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("every", [1, 7])
 def test_swa_is_the_mean_of_checkpoints_at_rate_1e_7(every):
     net = torch.nn.Linear(1, 1, bias=False)
