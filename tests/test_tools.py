@@ -181,6 +181,12 @@ def test_report_pools_seeds_and_nothing_else(tool):
         tool(report, "results", "runs")
 
 
+def test_iqm_weighs_tasks_equally():
+    low, high = np.array([10.0, 20]), np.array([70.0, 80, 90, 100])
+    assert report.iqm(np.tile(low, 2), high) == pytest.approx((20 + 20 + 70 + 80) / 4)
+    assert report.iqm_interval([[40], [100] * 7]) == report.iqm_interval([[40], [100]]) == "70.0"
+
+
 def test_iqm_and_published_means():
     assert report.iqm(np.array([100, 1, 2, 3, 4, 5, 6, -100])) == 3.5
     point, low, high = map(float, re.findall(r"[\d.]+", report.iqm_interval([[1, 2, 3], [11, 12, 13]])))

@@ -73,20 +73,23 @@ def published(result: str) -> str:
     return table(header, [*rows, ["mean of these cells", *(f"{mean:.2f}" for mean in means)]])
 
 
-def iqm(scores: np.ndarray) -> np.ndarray:
-    """Mean of the middle half along the last axis."""
-    cut = scores.shape[-1] // 4
-    return np.sort(scores)[..., cut : scores.shape[-1] - cut].mean(-1)
+def iqm(*tasks: np.ndarray) -> np.ndarray:
+    """Mean of the middle half along the last axis. Tasks weigh the same, however many seeds each has."""
+    scores, seeds = np.concatenate(tasks, -1), np.array([task.shape[-1] for task in tasks])
+    weights, order = np.repeat(1 / seeds / len(tasks), seeds), scores.argsort()
+    cut = seeds.sum() // 4 / seeds.sum()  # whole runs, when every task has as many
+    kept = np.diff(weights[order].cumsum(-1).clip(cut, 1 - cut), prepend=cut)
+    return np.average(np.sort(scores), -1, kept)
 
 
 def iqm_interval(tasks: list[list[float]]) -> str:
     """IQM and, given several seeds of every task, its 95% interval, resampling within tasks."""
     if not tasks:
         return ""
-    point, random = f"{iqm(np.concatenate(tasks)):.1f}", np.random.default_rng(0)
+    point, random = f"{iqm(*map(np.array, tasks)):.1f}", np.random.default_rng(0)
     if min(map(len, tasks)) < 2:
         return point
-    low, high = np.percentile(iqm(np.hstack([random.choice(t, (5000, len(t))) for t in tasks])), [2.5, 97.5])
+    low, high = np.percentile(iqm(*(random.choice(t, (5000, len(t))) for t in tasks)), [2.5, 97.5])
     return f"{point} [{low:.1f}, {high:.1f}]"
 
 
