@@ -665,7 +665,9 @@ def prefers_onednn(device: torch.device) -> bool:
     return device.type == "cpu" and "AMD" in device_name(device) and torch.cpu.get_capabilities()["avx512_f"]
 
 
-@torch.library.custom_op(f"{ALGORITHM}::onednn_mm", mutates_args=(), tags=torch.Tag.needs_contiguous_strides)
+@torch.library.custom_op(
+    f"{ALGORITHM}::onednn_mm", mutates_args=(), tags=[torch.Tag.needs_contiguous_strides]
+)
 def onednn_mm(a: Tensor, b: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
 

@@ -17,6 +17,8 @@ torch.set_num_threads(1)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 gymnasium.register("Short-v0", gymnasium.spec("Pendulum-v1").entry_point, max_episode_steps=10)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 
 def shared(name):

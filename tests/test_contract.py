@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import scripts
-from conftest import ROOT, assert_same_run, pendulum_rows, python, shared, tiny, train
+from conftest import ROOT, assert_same_run, every_device, pendulum_rows, python, shared, tiny, train
 from scripts import bdql
 
 every_script = pytest.mark.parametrize("name", scripts.ALGORITHMS)
@@ -57,11 +57,13 @@ def test_runs_alone_with_no_simulator(name):
     assert "20 episodes, 10 terminals, 10 timeouts" in result.stdout and Path("run/policy.pt").exists()
 
 
+@pytest.mark.filterwarnings("error:the fast")
+@every_device
 @every_script
-def test_resuming_anywhere_is_bit_identical(name, monkeypatch):
+def test_resuming_anywhere_is_bit_identical(name, device, monkeypatch):
     module, options = (
         scripts.script(name),
-        {"env": "Short-v0", "checkpoint_seconds": 0, "final_episodes": 1},
+        {"env": "Short-v0", "checkpoint_seconds": 0, "final_episodes": 1, "device": device},
     )
     train(name, run_dir="whole", **options)
     store = module.Run.store
@@ -287,9 +289,10 @@ def hopper_options(**overrides):
 
 
 @needs_linux
+@every_device
 @pytest.mark.parametrize("name", ["bdql", "bdql_bc", "bql_mlp"])
-def test_parallel_evaluation_equals_serial(name, monkeypatch):
-    module, options, before = scripts.script(name), hopper_options(), torch.get_rng_state()
+def test_parallel_evaluation_equals_serial(name, device, monkeypatch):
+    module, options, before = scripts.script(name), hopper_options(device=device), torch.get_rng_state()
     rollout = module.rollout
 
     def traced(*args):

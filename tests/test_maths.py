@@ -13,7 +13,7 @@ import bdql_bc
 import bql_mlp
 import eager
 from bench import make_stage
-from conftest import pendulum_rows
+from conftest import every_device, pendulum_rows
 
 CPU = torch.device("cpu")
 SMALL_BCQ = {"vae_dim": 32, "first_dim": 24, "second_dim": 16, "batch_size": 32}
@@ -186,12 +186,12 @@ def test_reranking_samples_a_softmax_over_q():
 
 
 @pytest.mark.filterwarnings("error:the fast")
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@every_device
 @pytest.mark.parametrize("name", ["cloning", "sarsa", "modelling", "finetuning", "training"])
 def test_the_fast_update_equals_the_plain_one(name, device):
     device = torch.device(device)
-    if not bdql.can_compile(device) or (device.type == "cuda" and not torch.cuda.is_available()):
-        pytest.skip("needs a C++ compiler and, for cuda, a GPU")
+    if not bdql.can_compile(device):
+        pytest.skip("needs a C++ compiler and, for cuda, Triton")
     script, data = bcq if name == "training" else bdql, tensors(device=device)
     options = {"hidden_dim": 16, "diffusion_steps": 2, "num_critics": 1, "swa_start": 3, "finetune_lr": 1e-3}
     config, states = script.TrainConfig(**SMALL_BCQ if script is bcq else options), []
