@@ -80,7 +80,7 @@ class RunConfig:
     cache_dir: str = "runs/pretrained"  # where runs share pretrained stages, or none
     checkpoint_seconds: float = 30.0  # time between checkpoints
     device: str = "auto"  # auto, cpu, cuda or cuda:N
-    precision: str = "auto"  # hidden layers: float32, bfloat16, or auto (bfloat16 if the CPU has it)
+    precision: str = "auto"  # hidden layers: float32, bfloat16, or auto (bfloat16 where it is built in)
     compile: str = "auto"  # true, false, or auto (stages long enough to repay it)
     threads: int = 0  # CPU threads, and evaluations at once; 0: PyTorch's count, up to 8
     wandb_project: str = ""  # also log to this Weights & Biases project
@@ -213,7 +213,7 @@ def perturbation_loss(agent: Agent, state: Tensor, noise: Tensor) -> Tensor:
 def flush_moments(adams: list["Adam"]) -> None:
     """A dead ReLU's moments decay into subnormal numbers and stay there, and CPUs are slow on those."""
     for adam in adams:
-        for moment in (*adam.first, *adam.second):
+        for moment in adam.parameters():
             moment.copy_(F.hardshrink(moment, 1e-32))  # far too small to move a weight
 
 
@@ -381,8 +381,9 @@ def set_precision(module: nn.Module, precision: torch.dtype) -> None:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether bfloat16 is a gain: on a GPU these small products are bound by launches, not by maths."""
-    return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
 def can_compile(device: torch.device) -> bool:
@@ -419,13 +420,15 @@ def compiler_options(device: torch.device) -> dict[str, Any]:
 
     # A stage's tensors and shapes never change, so its calls need no checks.
     options = {"guard_filter_fn": torch.compiler.skip_all_guards_unsafe, "size_asserts": False}
+    if device.type == "cuda":  # fewer launches, and no choice of kernels by timing, which changes rounding
+        options |= {"combo_kernels": True, "deterministic": True}
     if prefers_onednn(device):
         onednn_mm.register_fake(torch.mm)
         options["post_grad_custom_pre_pass"] = UseOneDNN()
     return options
 
 
-def capture(update: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:
+def capture(update: Callable[..., Any], inputs: tuple[Tensor, ...]) -> Callable[..., Any]:
     """Record `update` as one CUDA graph, which each call replays on new inputs."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
@@ -436,7 +439,7 @@ def capture(update: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Callab
     with torch.cuda.graph(graph, stream=side):
         output = update(*inputs)
 
-    def replay(*draws: Tensor) -> Tensor:
+    def replay(*draws: Tensor) -> Any:
         torch._foreach_copy_(inputs, draws)
         graph.replay()
         return output
@@ -481,7 +484,7 @@ def accelerate(stage: Stage, device: torch.device, compiled: bool) -> tuple[Call
             f"the fast {stage.name} update failed, using the plain one: {error!s:.200}", stacklevel=2
         )
         state.load_state_dict(before)
-        fast = plain
+        fast = accelerate(stage, device, compiled=False)[0] if compiled else plain
     return fast, names
 
 
@@ -1190,21 +1193,27 @@ class Run:
         can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
         return self.threads if stage.forks and can_fork and d4rl_task(self.config.env) else 1
 
-    def fit(self, stage: Stage) -> None:
-        """Bring a stage to its last step, from its checkpoint or from another run's result."""
-        scaling, seed = [tensor.tolist() for tensor in self.scaling.buffers()], self.config.seed
+    def begin(self, stage: Stage, seed: int) -> Progress:
+        scaling = [tensor.tolist() for tensor in self.scaling.buffers()]
         inputs = self.facts["sha256"], scaling, seed, self.device.type, self.precision(stage)
         key = digest(FORMAT, stage.recipe, inputs)[:24] if stage.recipe else None
-        progress = Progress(stage, Random(seed, f"{stage.name} draws", self.device), key)
-        self.progress.append(progress)
+        return Progress(stage, Random(seed, f"{stage.name} draws", self.device), key)
+
+    def shared(self, progress: Progress) -> Path:
+        """Where the finished stage lies in the cache."""
+        stage = progress.stage
+        return Path(self.config.cache_dir).expanduser() / f"{stage.name}-{progress.key}/{stage.steps}.pt"
+
+    def fit(self, stage: Stage) -> None:
+        """Bring a stage to its last step, from its checkpoint or from another run's result."""
+        self.progress.append(progress := self.begin(stage, self.config.seed))
         if self.checkpoint(stage).exists():
             progress.load(self.checkpoint(stage))
         if progress.key is None or self.config.cache_dir in ("", "none"):
             return self.loop(progress)
-        shelf = Path(self.config.cache_dir).expanduser() / f"{stage.name}-{key}"
-        result = shelf / f"{stage.steps}.pt"
+        result = self.shared(progress)
         with contextlib.nullcontext() if result.exists() else take_turn(result, stage.name):
-            progress.reuse(shelf)
+            progress.reuse(result.parent)
             self.loop(progress)
             if not result.exists():
                 progress.save(result)

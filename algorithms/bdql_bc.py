@@ -83,7 +83,7 @@ class RunConfig:
     cache_dir: str = "runs/pretrained"  # where runs share pretrained stages, or none
     checkpoint_seconds: float = 30.0  # time between checkpoints
     device: str = "auto"  # auto, cpu, cuda or cuda:N
-    precision: str = "auto"  # hidden layers: float32, bfloat16, or auto (bfloat16 if the CPU has it)
+    precision: str = "auto"  # hidden layers: float32, bfloat16, or auto (bfloat16 where it is built in)
     compile: str = "auto"  # true, false, or auto (stages long enough to repay it)
     threads: int = 0  # CPU threads, and evaluations at once; 0: PyTorch's count, up to 8
     wandb_project: str = ""  # also log to this Weights & Biases project
@@ -419,6 +419,7 @@ class World(nn.Module):
         parts = zip(states.split(256), episodes[:, None].split(256), strict=True)
         gaps = [self.gaps(some).masked_fill_(theirs == episodes, 1e30).amin(1) for some, theirs in parts]
         self.reach = torch.cat(gaps).max() + 1e-4  # the margin covers rounding
+        self.graphs: dict[tuple[Actor, int], Callable[..., Any]] = {}  # `advance`, recorded on CUDA
 
     def gaps(self, state: Tensor) -> Tensor:
         """Squared distances to each known state."""
@@ -430,18 +431,27 @@ class World(nn.Module):
         out = self.net((state - self.mean) / self.std, action)
         return state + out[:, 2:] * self.move_std, self.reward_mean + out[:, 0] * self.reward_std, out[:, 1]
 
+    def advance(self, actor: Actor, noise: Tensor, *rollouts: Tensor) -> tuple[Tensor, ...]:
+        """One step. Once out of reach, a rollout gets the worst reward (at most 0) to its end."""
+        (state, total, alive, lost), (low, high) = rollouts, self.rewards
+        lost = lost | (self.gaps(state).amin(1) > self.reach)
+        after, reward, odds = self(state, actor(state, noise))
+        total = total + alive * torch.where(lost, low.clamp(max=0), reward.clamp(low, high))
+        alive = alive * odds.sigmoid().masked_fill(lost | self.endless, 1)
+        return torch.where(lost[:, None], state, after), total, alive, lost
+
     @torch.no_grad()
     def value(self, actor: Actor, state: Tensor, random: "Random") -> float:
-        """Mean return. Once out of reach, a rollout gets the worst reward (at most 0) to its end."""
-        total, alive = torch.zeros_like(state[:, 0]), torch.ones_like(state[:, 0])
-        lost, (low, high) = alive == 0, self.rewards
+        """Mean return of rollouts from these states."""
+        ones, key = torch.ones_like(state[:, 0]), (actor, len(state))
+        rollouts = state, 0 * ones, ones, ones == 0
+        advance = functools.partial(self.advance, actor)
+        if state.is_cuda and key not in self.graphs:
+            noise = state.new_zeros(len(state), actor.noise_dim)
+            self.graphs[key] = capture(advance, (noise, *map(torch.clone, rollouts)))
         for _ in range(self.horizon):
-            lost |= self.gaps(state).amin(1) > self.reach
-            after, reward, odds = self(state, actor(state, random.normal(len(state), actor.noise_dim)))
-            total += alive * torch.where(lost, low.clamp(max=0), reward.clamp(low, high))
-            alive *= odds.sigmoid().masked_fill(lost | self.endless, 1)
-            state = torch.where(lost[:, None], state, after)
-        return total.mean().item()
+            rollouts = self.graphs.get(key, advance)(random.normal(len(state), actor.noise_dim), *rollouts)
+        return rollouts[1].mean().item()
 
 
 def modelling(config: TrainConfig, data: "Tensors", world: World) -> "Stage":
@@ -649,8 +659,9 @@ def set_precision(module: nn.Module, precision: torch.dtype) -> None:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether bfloat16 is a gain: on a GPU these small products are bound by launches, not by maths."""
-    return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
 def can_compile(device: torch.device) -> bool:
@@ -687,13 +698,15 @@ def compiler_options(device: torch.device) -> dict[str, Any]:
 
     # A stage's tensors and shapes never change, so its calls need no checks.
     options = {"guard_filter_fn": torch.compiler.skip_all_guards_unsafe, "size_asserts": False}
+    if device.type == "cuda":  # fewer launches, and no choice of kernels by timing, which changes rounding
+        options |= {"combo_kernels": True, "deterministic": True}
     if prefers_onednn(device):
         onednn_mm.register_fake(torch.mm)
         options["post_grad_custom_pre_pass"] = UseOneDNN()
     return options
 
 
-def capture(update: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:
+def capture(update: Callable[..., Any], inputs: tuple[Tensor, ...]) -> Callable[..., Any]:
     """Record `update` as one CUDA graph, which each call replays on new inputs."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
@@ -704,7 +717,7 @@ def capture(update: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Callab
     with torch.cuda.graph(graph, stream=side):
         output = update(*inputs)
 
-    def replay(*draws: Tensor) -> Tensor:
+    def replay(*draws: Tensor) -> Any:
         torch._foreach_copy_(inputs, draws)
         graph.replay()
         return output
@@ -749,7 +762,7 @@ def accelerate(stage: Stage, device: torch.device, compiled: bool) -> tuple[Call
             f"the fast {stage.name} update failed, using the plain one: {error!s:.200}", stacklevel=2
         )
         state.load_state_dict(before)
-        fast = plain
+        fast = accelerate(stage, device, compiled=False)[0] if compiled else plain
     return fast, names
 
 
@@ -1458,21 +1471,27 @@ class Run:
         can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
         return self.threads if stage.forks and can_fork and d4rl_task(self.config.env) else 1
 
-    def fit(self, stage: Stage) -> None:
-        """Bring a stage to its last step, from its checkpoint or from another run's result."""
-        scaling, seed = [tensor.tolist() for tensor in self.scaling.buffers()], self.config.seed
+    def begin(self, stage: Stage, seed: int) -> Progress:
+        scaling = [tensor.tolist() for tensor in self.scaling.buffers()]
         inputs = self.facts["sha256"], scaling, seed, self.device.type, self.precision(stage)
         key = digest(FORMAT, stage.recipe, inputs)[:24] if stage.recipe else None
-        progress = Progress(stage, Random(seed, f"{stage.name} draws", self.device), key)
-        self.progress.append(progress)
+        return Progress(stage, Random(seed, f"{stage.name} draws", self.device), key)
+
+    def shared(self, progress: Progress) -> Path:
+        """Where the finished stage lies in the cache."""
+        stage = progress.stage
+        return Path(self.config.cache_dir).expanduser() / f"{stage.name}-{progress.key}/{stage.steps}.pt"
+
+    def fit(self, stage: Stage) -> None:
+        """Bring a stage to its last step, from its checkpoint or from another run's result."""
+        self.progress.append(progress := self.begin(stage, self.config.seed))
         if self.checkpoint(stage).exists():
             progress.load(self.checkpoint(stage))
         if progress.key is None or self.config.cache_dir in ("", "none"):
             return self.loop(progress)
-        shelf = Path(self.config.cache_dir).expanduser() / f"{stage.name}-{key}"
-        result = shelf / f"{stage.steps}.pt"
+        result = self.shared(progress)
         with contextlib.nullcontext() if result.exists() else take_turn(result, stage.name):
-            progress.reuse(shelf)
+            progress.reuse(result.parent)
             self.loop(progress)
             if not result.exists():
                 progress.save(result)

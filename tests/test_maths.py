@@ -12,8 +12,8 @@ import bdql
 import bdql_bc
 import bql_mlp
 import eager
-from bench import make_stage
-from conftest import every_device, pendulum_rows
+from conftest import every_device, needs_gpu, pendulum_rows
+from scripts import make_stage
 
 CPU = torch.device("cpu")
 SMALL_BCQ = {"vae_dim": 32, "first_dim": 24, "second_dim": 16, "batch_size": 32}
@@ -292,6 +292,23 @@ def test_the_world_learns_where_episodes_end():
     assert world.value(acting(0).actor, data.states[9:10], bdql.Random(0, "test")) == pytest.approx(
         1, abs=0.3
     )
+
+
+@needs_gpu
+def test_rollouts_in_a_cuda_graph_equal_plain_ones(monkeypatch):
+    config, data = bdql.TrainConfig(hidden_dim=16), tensors(device="cuda")
+    actor, graphed, plain = (
+        bdql.Agent(config, 3, 1).actor.cuda(), bdql.World(config, data), bdql.World(config, data)
+    )  # fmt: skip
+    values = []
+    for _ in range(2):
+        found = graphed.value(actor, data.states[:8], bdql.Random(0, "test", "cuda"))
+        with monkeypatch.context() as patch:
+            patch.setattr(bdql, "capture", lambda advance, inputs: advance)
+            values.append(plain.value(actor, data.states[:8], bdql.Random(0, "test", "cuda")))
+        assert found == pytest.approx(values[-1], abs=1e-5)
+        actor.net.head.bias.data += 1
+    assert values[0] != values[1]
 
 
 def test_long_episodes_are_rated_in_parts():

@@ -32,7 +32,7 @@ import eager
 import export
 import peers
 import recording
-from scripts import ROOT, bdql, command_line, count, script
+from scripts import ROOT, bdql, command_line, count, make_stage, script
 
 ENV, STATE_DIM, ACTION_DIM = "halfcheetah", 17, 6  # its episodes last 1000 steps for any policy
 TARGETS = {"eager": 5, "jax": 2, "d3rlpy": 2}  # how many times faster we aim to be
@@ -66,18 +66,6 @@ def milliseconds(
     return {name: statistics.median(each[name] for each in times[1:]) for name in calls}
 
 
-def make_stage(module: Any, name: str, config: Any, data: bdql.Tensors, agent: Any) -> bdql.Stage:
-    """The stage that the script's function `name` makes, given what `train` would give it."""
-    nets: dict[str, Callable[[], list[Any]]] = {
-        "cloning": lambda: [agent.actor],
-        "sarsa": lambda: [agent.critic, copy.deepcopy(agent.critic)],
-        "modelling": lambda: [module.World(config, data)],
-        "finetuning": lambda: [agent, module.World(config, data)],
-        "training": lambda: [agent],
-    }
-    return getattr(module, name)(config, data, *nets[name]())
-
-
 def stepper(stage: bdql.Stage, update: Callable[..., Any], device: torch.device) -> Callable[[], Any]:
     random = bdql.Random(0, "bench", device)
     return lambda: update(*stage.draw(random))
@@ -98,7 +86,8 @@ def updates(device: torch.device, args: Any) -> Rows:
         module.set_precision(torch.nn.ModuleList(stage.modules), dtype)
         with FlopCounterMode(display=False) as flops:
             stepper(stage, stage.update, device)()
-        square = torch.randn(512, 512, dtype=dtype, device=device)
+        side = 512 if cpu else 4096
+        square = torch.randn(side, side, dtype=dtype, device=device)
         calls: dict[str, Any] = {
             "ours": stepper(stage, module.accelerate(stage, device, module.can_compile(device))[0], device),
             "no compiler": stepper(stage, module.accelerate(stage, device, False)[0], device),
@@ -111,7 +100,7 @@ def updates(device: torch.device, args: Any) -> Rows:
             calls["jax"] = jax[name]
         if cpu and algorithm == "bcq" and (d3rlpy := peers.d3rlpy_bcq(config, dataset)):
             calls["d3rlpy"] = d3rlpy["update"]
-        scale = {"floor": flops.get_total_flops() / (2 * 512**3), "jax": 1 / peers.SCAN}
+        scale = {"floor": flops.get_total_flops() / (2 * side**3), "jax": 1 / peers.SCAN}
         yield (
             f"{algorithm} {name}, ms",
             {k: v * scale.get(k, 1) for k, v in milliseconds(calls, device).items()},

@@ -1,8 +1,10 @@
 """Gives the tools the single-file scripts, which hold the only loader and simulator code."""
 
 import argparse
+import copy
 import importlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,18 @@ def script(name: str) -> Any:
 def script_of(run_dir: Path) -> Any:
     """The script that trained a run."""
     return script(bdql.load(run_dir / "policy.pt")["algorithm"])
+
+
+def make_stage(module: Any, name: str, config: Any, data: bdql.Tensors, agent: Any) -> bdql.Stage:
+    """The stage that the script's function `name` makes, given what `train` would give it."""
+    nets: dict[str, Callable[[], list[Any]]] = {
+        "cloning": lambda: [agent.actor],
+        "sarsa": lambda: [agent.critic, copy.deepcopy(agent.critic)],
+        "modelling": lambda: [module.World(config, data)],
+        "finetuning": lambda: [agent, module.World(config, data)],
+        "training": lambda: [agent],
+    }
+    return getattr(module, name)(config, data, *nets[name]())
 
 
 def command_line(doc: str | None) -> argparse.ArgumentParser:
