@@ -1407,6 +1407,8 @@ class Run:
 
         self.settings = {k: v for k, v in dataclasses.asdict(config).items() if k not in FREE}
         self.settings |= {"algorithm": ALGORITHM, "dataset": self.facts["sha256"]}
+        self.record: dict[str, Any] = {"settings": self.settings, "device": self.device.type}
+        self.record["bfloat16"] = has_bfloat16(self.device)
         name = f"{ALGORITHM}-{Path(config.dataset).stem}-seed{config.seed}-{digest(self.settings)[:6]}"
         self.dir = Path(config.run_dir or f"runs/{name}").expanduser()
         self.finished, self.compile_seconds = False, 0.0
@@ -1417,10 +1419,7 @@ class Run:
 
     def claim(self) -> None:
         """Make the directory this run's, or find that it already is."""
-        path, bfloat16 = self.dir / "run.json", has_bfloat16(self.device)
-        self.record: dict[str, Any]
-        self.record = {"settings": self.settings, "device": self.device.type, "bfloat16": bfloat16}
-        if path.exists():
+        if (path := self.dir / "run.json").exists():
             self.record, self.finished = load(path), (self.dir / "summary.json").exists()
             self.check_same_run()
             if self.finished:

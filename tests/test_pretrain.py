@@ -78,6 +78,13 @@ def test_seeds_go_on_from_wherever_each_stands(tool, monkeypatch):
     assert_close(cached("both"), cached("unbroken"), atol=1e-4, rtol=1e-3)
 
 
+@every_device
+def test_runs_find_what_was_pretrained_at_the_default_precision(tool, device):
+    together(tool, "bql_mlp", [0], "--stages", "actor", device=device, precision="auto")
+    stages = train("bql_mlp", device=device, precision="auto", cache_dir="both")["stages"]
+    assert (stages["actor"]["reused_steps"], stages["critic"]["reused_steps"]) == (20, 0)
+
+
 def test_it_needs_a_cache(tool):
     with pytest.raises(bdql.UserError, match="must be a folder"):
         tool(pretrain, "bdql", "--seeds", 0, *flags(tiny()))
