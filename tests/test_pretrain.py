@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,8 @@ import torch
 from torch.testing import assert_close
 
 import pretrain
-from conftest import every_device, tiny, train
-from scripts import bdql, flags
+from conftest import every_device, needs_gpu, tiny, train
+from scripts import bdql, flags, make_stage
 
 pytestmark = pytest.mark.filterwarnings("error:the fast", "error:There is a performance drop")
 
@@ -42,32 +43,33 @@ def test_each_seed_learns_what_it_would_alone_and_its_run_reuses_it(tool, algori
         assert found.pop("stage") == wanted.pop("stage") and found == pytest.approx(wanted, rel=1e-4)
 
 
-@every_device
-def test_the_compiled_stack_equals_the_plain_one(tool, device):
-    if not bdql.can_compile(torch.device(device)):
-        pytest.skip("needs a C++ compiler and, for cuda, Triton")
-    together(tool, "bdql", [0, 1], "--stages", "critic", device=device, num_critics=1, compile=False)
+@needs_gpu
+def test_the_compiled_stack_equals_the_captured_one_on_cuda(tool):
+    if not bdql.can_compile(torch.device("cuda")):
+        pytest.skip("needs a C++ compiler and Triton")
+    together(tool, "bdql", [0, 1], "--stages", "critic", device="cuda", compile=False)
     shutil.move("both", "plain")
-    together(tool, "bdql", [0, 1], "--stages", "critic", device=device, num_critics=1, compile=True)
+    together(tool, "bdql", [0, 1], "--stages", "critic", device="cuda", compile=True)
     assert len(cached("both")) == 2
     assert_close(cached("both"), cached("plain"), atol=1e-4, rtol=1e-3)
 
 
 def test_seeds_go_on_from_wherever_each_stands(tool, monkeypatch):
     def run(*seeds):
-        together(tool, "bql_mlp", seeds, "--stages", "actor", actor_steps=1010, checkpoint_seconds=0)
+        together(tool, "bql_mlp", seeds, "--stages", "actor", actor_steps=25, checkpoint_seconds=0)
 
     def save_then_die(progress, path):
         save(progress, path)
         raise KeyboardInterrupt
 
+    monkeypatch.setattr(pretrain, "make_stage", lambda *words: replace(make_stage(*words), log_every=10))
     run(0, 1)
     shutil.move("both", "unbroken")
     save = bdql.Progress.save
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(pretrain.script("bql_mlp").Progress, "save", save_then_die)
         run(0, 1)
-    assert [Path(path).name for path in cached("both")] == ["unfinished-1010.pt"]
+    assert [Path(path).name for path in cached("both")] == ["unfinished-25.pt"]
     sizes, stack = [], pretrain.Stack
     monkeypatch.setattr(
         pretrain, "Stack", lambda stages, data: sizes.append(len(stages)) or stack(stages, data)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 TOOLS = {
     "sweep": "sweep.py",
+    "pretrain": "pretrain.py",
     "report": "report.py",
     "archive": "archive.py",
     "collect": "collect.py",

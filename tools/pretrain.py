@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._decomp import get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 from tqdm import tqdm
 
@@ -27,7 +28,7 @@ UNBATCHED = "lerp lerp_ mish mish_backward smooth_l1_loss smooth_l1_loss_backwar
 
 def trace(function: Callable[..., Any], *inputs: Any) -> torch.fx.GraphModule:
     """The function, backward pass included, as a graph."""
-    rewrites = torch._decomp.get_decompositions([getattr(torch.ops.aten, name) for name in UNBATCHED.split()])
+    rewrites: Any = get_decompositions([getattr(torch.ops.aten, name) for name in UNBATCHED.split()])
     return make_fx(function, rewrites, "fake", _allow_non_fake_inputs=True)(*inputs)
 
 
