@@ -12,3 +12,4 @@ tasks:
 seeds: [0, 1, 2]
 settings:
   eval_every: 1000
+  final_episodes: 50
