@@ -1,11 +1,11 @@
 # docker build -t bdql .                      gymnasium, with D4RL's physics restored
 # docker build -t bdql-d4rl --target d4rl .   also the original gym, d4rl and mujoco-py (x86-64)
-FROM debian:bookworm-slim AS base
+FROM python:3.14-slim-bookworm AS base
 
-# g++ and Python's headers are for torch.compile; OSMesa is for video without a screen.
+# g++ is for torch.compile; OSMesa is for video without a screen.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates g++ libosmesa6 python3-dev python3-venv \
+    && apt-get install -y --no-install-recommends g++ libosmesa6 \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv \
     && useradd --create-home --uid 1000 bdql \
@@ -30,14 +30,17 @@ ADD --checksum=sha256:a436ca2f4144c38b837205635bbd60ffe1162d5b44c87df22232795978
 ENV MUJOCO_PY_MUJOCO_PATH=/opt/mujoco210 LD_LIBRARY_PATH=/opt/mujoco210/bin MUJOCO_PY_FORCE_CPU=1 \
     D4RL_SUPPRESS_IMPORT_ERROR=1
 # mujoco-py compiles at its first import, and takes a lock in its own folder at every import.
+# Cython 3 accepts its callbacks only with the directive that `sed` adds.
 # hadolint ignore=DL3008
 RUN tar -xzf /src/mujoco210-linux-x86_64.tar.gz -C /opt \
     && apt-get update \
     && apt-get install -y --no-install-recommends libgl-dev libosmesa6-dev patchelf \
     && rm -rf /var/lib/apt/lists/* \
     && pip install --no-cache-dir --no-deps -r /src/requirements-d4rl.txt \
+    && package=/opt/venv/lib/python3.14/site-packages/mujoco_py \
+    && sed -i '1i # cython: legacy_implicit_noexcept=True' "$package/cymj.pyx" \
     && python -c "import mujoco_py" \
-    && chmod -R a+rwX /opt/venv/lib/python3.11/site-packages/mujoco_py/generated
+    && chmod -R a+rwX "$package/generated"
 USER 1000
 VOLUME ["/data", "/work/runs"]
 CMD ["sweep", "paper", "--out", "runs/paper-d4rl", "--set", "simulator=d4rl"]

@@ -14,8 +14,11 @@ esac
 
 stamp=".venv/installed-$requirements"
 if ! cat requirements.txt "$requirements" | cmp -s - "$stamp"; then
-  "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: this needs Python 3.11 or later; set PYTHON")'
-  "${PYTHON:-python3}" -m venv .venv
+  python="${PYTHON:-python$(<.python-version)}"
+  recent() { "$1" -c 'import sys; sys.exit(sys.version_info < (3, 14))' 2>/dev/null; }
+  recent "$python" || { echo "error: $python is missing or older than 3.14; install it or set PYTHON" >&2; exit 1; }
+  "$python" -m venv .venv
+  recent .venv/bin/python || { echo "error: .venv was made by an older Python; delete it" >&2; exit 1; }
   if [[ $(uname) == Linux ]] && ! nvidia-smi >/dev/null 2>&1; then
     # With no GPU, spare several GB of CUDA: try pip's own sources, then PyTorch's CPU index.
     torch="$(grep '^torch==' requirements.txt)+cpu"

@@ -185,7 +185,7 @@ def vae_loss(vae: VAE, state: Tensor, action: Tensor, noise: Tensor) -> Tensor:
 
 
 def critic_loss(
-    config: TrainConfig, agent: Agent, target: Agent, data: "Tensors", rows: Tensor, noise: Tensor
+    config: TrainConfig, agent: Agent, target: Agent, data: Tensors, rows: Tensor, noise: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Soft clipped double Q-learning over candidates near the data, and the mean Q."""
     with torch.no_grad():
@@ -210,14 +210,14 @@ def perturbation_loss(agent: Agent, state: Tensor, noise: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def flush_moments(adams: list["Adam"]) -> None:
+def flush_moments(adams: list[Adam]) -> None:
     """A dead ReLU's moments decay into subnormal numbers and stay there, and CPUs are slow on those."""
     for adam in adams:
         for moment in adam.parameters():
             moment.copy_(F.hardshrink(moment, 1e-32))  # far too small to move a weight
 
 
-def training(config: TrainConfig, data: "Tensors", agent: Agent) -> "Stage":
+def training(config: TrainConfig, data: Tensors, agent: Agent) -> Stage:
     target = copy.deepcopy(agent)
     del target.vae  # the generative model has no target
     adams = [Adam(net, config.lr) for net in (agent.vae, agent.critics, agent.perturbation)]
@@ -271,7 +271,6 @@ class Adam(nn.Module):
     def __init__(self, net: nn.Module, lr: float, max_norm: float = 0.0) -> None:
         super().__init__()
         self.weights, self.lr, self.max_norm = list(net.parameters()), lr, max_norm
-        # Not a float64 scalar: torch.compile 2.13 silently drops in-place changes to those.
         self.steps = nn.Buffer(self.weights[0].new_zeros(1, dtype=torch.int64))
         self.first = nn.ParameterList(torch.zeros_like(w) for w in self.weights)
         self.second = nn.ParameterList(torch.zeros_like(w) for w in self.weights)
@@ -593,7 +592,7 @@ def make_dataset(source: Any, label: str = "", env: str = "") -> Dataset:
             ends[part] = ~np.isclose(after[part], states[part + 1], 1e-5, 1e-7).all(1)
     unmarked, ends[-1] = int(ends.sum() - marked.sum()), True
     flags = terminals, ends & ~terminals
-    return Dataset(states, actions, rewards, *flags, after, marked.any(), unmarked, label, env)
+    return Dataset(states, actions, rewards, *flags, after, bool(marked.any()), unmarked, label, env)
 
 
 def file_sha256(path: Path) -> str:

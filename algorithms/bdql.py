@@ -232,7 +232,7 @@ def cloning_loss(actor: Actor, state: Tensor, action: Tensor, n: Tensor, noise: 
     return F.mse_loss(actor.net(noisy, times, state), noise)
 
 
-def cloning(config: TrainConfig, data: "Tensors", actor: Actor) -> "Stage":
+def cloning(config: TrainConfig, data: Tensors, actor: Actor) -> Stage:
     adam = Adam(actor, config.actor_lr, config.max_grad_norm)
     size, action_dim = config.batch_size, data.actions.shape[1]
 
@@ -253,7 +253,7 @@ def cloning(config: TrainConfig, data: "Tensors", actor: Actor) -> "Stage":
 # endregion
 # region sarsa
 def sarsa_loss(
-    critic: Critic, target: Critic, data: "Tensors", rows: Tensor, discount: float
+    critic: Critic, target: Critic, data: Tensors, rows: Tensor, discount: float
 ) -> tuple[Tensor, Tensor]:
     """Eq. 7 and the mean Q. Each row is terminal or is followed by its episode's next step."""
     with torch.no_grad():
@@ -264,7 +264,7 @@ def sarsa_loss(
     return (q - y[:, None]).square().mean(0).sum(), q.mean()
 
 
-def sarsa(config: TrainConfig, data: "Tensors", critic: Critic, target: Critic) -> "Stage":
+def sarsa(config: TrainConfig, data: Tensors, critic: Critic, target: Critic) -> Stage:
     adam = Adam(critic, config.critic_lr, config.max_grad_norm)
 
     def draw(random: Random) -> tuple[Tensor, ...]:
@@ -323,11 +323,11 @@ class WeightAverage(nn.Module):
 
 # endregion
 # region finetuning-loss
-def finetuning_draw(random: "Random", data: "Tensors", actor: Actor, size: int) -> tuple[Tensor, ...]:
+def finetuning_draw(random: Random, data: Tensors, actor: Actor, size: int) -> tuple[Tensor, ...]:
     return random.integers(len(data.states), size), random.normal(size, actor.noise_dim)
 
 
-def finetuning_loss(config: TrainConfig, agent: Agent, data: "Tensors", *draws: Tensor) -> dict[str, Tensor]:
+def finetuning_loss(config: TrainConfig, agent: Agent, data: Tensors, *draws: Tensor) -> dict[str, Tensor]:
     """Eq. 8. The gradient flows back through the actor's whole sampler."""
     rows, noise = draws
     q = policy_values(config, agent, data.states[rows], noise)
@@ -341,7 +341,7 @@ def policy_values(config: TrainConfig, agent: Agent, state: Tensor, noise: Tenso
     return q.amin(-1) if config.finetune_q == "min" else q.mean(-1)
 
 
-def finetuning(config: TrainConfig, data: "Tensors", agent: Agent, world: "World") -> "Stage":
+def finetuning(config: TrainConfig, data: Tensors, agent: Agent, world: World) -> Stage:
     agent.critic.requires_grad_(False)
     adam = Adam(agent.actor, config.finetune_lr, config.max_grad_norm)
     average = WeightAverage(agent.actor, config.swa_start, config.swa_every)
@@ -389,7 +389,7 @@ def train(config: TrainConfig) -> dict[str, Any]:
 class World(nn.Module):
     """A one-step model of the dataset, which knows the states it can speak for."""
 
-    def __init__(self, config: TrainConfig, data: "Tensors") -> None:
+    def __init__(self, config: TrainConfig, data: Tensors) -> None:
         super().__init__()
         (count, size), device = data.states.shape, data.states.device
         with seeded(config.seed, "world"):
@@ -437,7 +437,7 @@ class World(nn.Module):
         return torch.where(lost[:, None], state, after), total, alive, lost
 
     @torch.no_grad()
-    def value(self, actor: Actor, state: Tensor, random: "Random") -> float:
+    def value(self, actor: Actor, state: Tensor, random: Random) -> float:
         """Mean return of rollouts from these states."""
         ones, key = torch.ones_like(state[:, 0]), (actor, len(state))
         rollouts = state, 0 * ones, ones, ones == 0
@@ -450,7 +450,7 @@ class World(nn.Module):
         return rollouts[1].mean().item()
 
 
-def modelling(config: TrainConfig, data: "Tensors", world: World) -> "Stage":
+def modelling(config: TrainConfig, data: Tensors, world: World) -> Stage:
     """Leaves in `world` a running average of the trained weights."""
     learner = copy.deepcopy(world)
     adam = Adam(learner, 2e-3, 1.0)
@@ -482,7 +482,7 @@ class Selector(nn.Module):
 
     every = 100  # updates between log rows, each of which calls `watch`
 
-    def __init__(self, config: TrainConfig, data: "Tensors", clone: Agent, world: World) -> None:
+    def __init__(self, config: TrainConfig, data: Tensors, clone: Agent, world: World) -> None:
         super().__init__()
         random = Random(config.seed, "probe", data.states.device)
         rows = random.integers(len(data.states), 2048)
@@ -545,7 +545,6 @@ class Adam(nn.Module):
     def __init__(self, net: nn.Module, lr: float, max_norm: float = 0.0) -> None:
         super().__init__()
         self.weights, self.lr, self.max_norm = list(net.parameters()), lr, max_norm
-        # Not a float64 scalar: torch.compile 2.13 silently drops in-place changes to those.
         self.steps = nn.Buffer(self.weights[0].new_zeros(1, dtype=torch.int64))
         self.first = nn.ParameterList(torch.zeros_like(w) for w in self.weights)
         self.second = nn.ParameterList(torch.zeros_like(w) for w in self.weights)
@@ -867,7 +866,7 @@ def make_dataset(source: Any, label: str = "", env: str = "") -> Dataset:
             ends[part] = ~np.isclose(after[part], states[part + 1], 1e-5, 1e-7).all(1)
     unmarked, ends[-1] = int(ends.sum() - marked.sum()), True
     flags = terminals, ends & ~terminals
-    return Dataset(states, actions, rewards, *flags, after, marked.any(), unmarked, label, env)
+    return Dataset(states, actions, rewards, *flags, after, bool(marked.any()), unmarked, label, env)
 
 
 def file_sha256(path: Path) -> str:

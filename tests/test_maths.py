@@ -94,7 +94,9 @@ def test_bcq_follows_the_oracle():
     theirs = [w for net in (oracle.vae, oracle.actor, oracle.critics) for w in net.parameters()]
     assert_close(list(agent.parameters()), theirs, atol=2e-5, rtol=0)
     state, noise = random.normal(4, 3), random.normal(4, 100, 2)
-    assert_close(agent(state, noise.flatten(1)), torch.stack(list(map(oracle.act, state, noise))))
+    assert_close(
+        agent(state, noise.flatten(1)), torch.stack(list(map(oracle.act, state, noise, strict=True)))
+    )
 
 
 def test_flushing_rids_bcq_of_subnormal_moments_and_moves_no_weight(monkeypatch):
@@ -214,7 +216,7 @@ def test_onednn_products_give_the_plain_result(monkeypatch):
     product(a, b)
     with torch.profiler.profile() as profile:
         assert_close(product(a, b), a.T @ b + 1, atol=1e-4, rtol=1e-4)
-    assert "bdql::onednn_mm" in {event.name for event in profile.events()}
+    assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
 
 
 @pytest.mark.parametrize("compiled", [lambda *draws: torch.zeros(1), lambda *draws: 1 / 0])
