@@ -4,12 +4,9 @@ algorithms:
   bdql:
   bdql_bc:
   bql_mlp:
-  bcq: {steps: 300000, eval_every: 30000}
+  bcq: {steps: 300000}
 tasks:
   halfcheetah_medium: {dataset: data/halfcheetah-medium.hdf5}
   hopper_medium: {dataset: data/hopper-medium.hdf5}
   walker2d_medium: {dataset: data/walker2d-medium.hdf5}
 seeds: [0, 1, 2]
-settings:
-  eval_every: 1000
-  final_episodes: 50
