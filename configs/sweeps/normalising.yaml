@@ -1,4 +1,4 @@
-# Raw or standardised states, on a tuning seed. The budget is that of `choices`, with more fine-tuning.
+# Raw or standardised states, on tuning seeds. The budget is that of `choices`, with more fine-tuning.
 out: runs/normalising
 algorithms: [bdql]
 tasks:
@@ -6,7 +6,7 @@ tasks:
 variants:
   raw: {normalize_states: false}
   standardised: {normalize_states: true}
-seeds: [100]
+seeds: [100, 101]
 settings:
   precision: float32
   actor_steps: 150000
