@@ -407,24 +407,32 @@ def onednn_mm(a: Tensor, b: Tensor) -> Tensor:
 def compiler_options(device: torch.device) -> dict[str, Any]:
     from torch._inductor.custom_graph_pass import CustomGraphPass  # takes a second to import
 
-    class UseOneDNN(CustomGraphPass):
+    def size(node: Any) -> int:
+        return value.numel() if torch.is_tensor(value := node.meta.get("val")) else 0
+
+    class TuneForCPU(CustomGraphPass):
         def __call__(self, graph: torch.fx.Graph) -> None:
-            for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default):
-                a, b = (arg.meta["val"] for arg in node.args)
-                if a.dtype == torch.float32 and len(a) * b.numel() >= 2**21:
-                    node.target = getattr(torch.ops, ALGORITHM).onednn_mm.default
+            for node in graph.nodes:
+                # Store what is broadcast, such as Adam's rate: inlined, it is recomputed for every vector.
+                pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+                if pointwise and any(size(user) > size(node) for user in node.users):
+                    node.meta["inductor_realize_to_strides"] = True
+                if onednn and node.target == torch.ops.aten.mm.default:
+                    a, b = (arg.meta["val"] for arg in node.args)
+                    if a.dtype == torch.float32 and len(a) * b.numel() >= 2**21:
+                        node.target = getattr(torch.ops, ALGORITHM).onednn_mm.default
 
         def uuid(self) -> str:
-            return ALGORITHM + ast.unparse(definitions(__file__)["compiler_options"])
+            return f"{ALGORITHM} {onednn} {ast.unparse(definitions(__file__)['compiler_options'])}"
 
     # A stage's tensors and shapes never change, so its calls need no checks.
     options = {"guard_filter_fn": torch.compiler.skip_all_guards_unsafe, "size_asserts": False}
     if device.type == "cuda":  # fewer launches, and no choice of kernels by timing, which changes rounding
-        options |= {"combo_kernels": True, "deterministic": True}
-    if prefers_onednn(device):
+        return options | {"combo_kernels": True, "deterministic": True}
+    if onednn := prefers_onednn(device):
         onednn_mm.register_fake(torch.mm)
-        options["post_grad_custom_pre_pass"] = UseOneDNN()
-    return options
+    # exp_u20 is an inline exponential, within two units in the last place.
+    return options | {"post_grad_custom_pre_pass": TuneForCPU(), "cpp.vec_exp_u20": True}
 
 
 def capture(update: Callable[..., Any], inputs: tuple[Tensor, ...]) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
 
 import bcq
@@ -217,6 +218,20 @@ def test_onednn_products_give_the_plain_result(monkeypatch):
     with torch.profiler.profile() as profile:
         assert_close(product(a, b), a.T @ b + 1, atol=1e-4, rtol=1e-4)
     assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
+
+
+def test_a_broadcast_value_is_computed_outside_the_loop():
+    """The compiler ignores a mark that it no longer knows, so only its output shows that ours works."""
+    if not bdql.can_compile(CPU):
+        pytest.skip("needs a C++ compiler")
+
+    def plain(x, steps):
+        return bdql.mish(x) * (1 - 0.9**steps).float()
+
+    inputs = torch.linspace(-30, 30, 1024), torch.tensor([3.0], dtype=torch.float64)
+    result, (code,) = run_and_get_code(torch.compile(plain, options=bdql.compiler_options(CPU)), *inputs)
+    assert code.rindex("std::pow") < code.index("for(")
+    assert_close(result, plain(*inputs), atol=1e-6, rtol=1e-6)
 
 
 @pytest.mark.parametrize("compiled", [lambda *draws: torch.zeros(1), lambda *draws: 1 / 0])
