@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 import archive
 import batches
@@ -42,6 +43,20 @@ def test_rollout_rebuilds_the_behaviour_of_a_d4rl_file(tool):
     assert data.label.startswith("rebuilt") and len(data.rewards) == 10_000 and data.unmarked_ends == 0
     with pytest.raises(bdql.UserError, match="exists"):
         tool(collect, *words, "--out", "hopper.hdf5")
+
+
+def test_rollout_gives_the_same_data_on_any_number_of_threads(tool):
+    random, sizes = np.random.default_rng(0), [(256, 11), (256, 256), (3, 256), (3, 256)]
+    weights = {}
+    for layer, size in zip(collect.LAYERS, sizes, strict=True):
+        weights[f"{layer}/weight"] = random.standard_normal(size, np.float32) / 16
+        weights[f"{layer}/bias"] = np.zeros(size[0], np.float32)
+    np.savez("policy.npz", **weights)
+    words = "rollout", "--policy", "policy.npz", "--env", "hopper", "--rows", 15_000
+    for threads in (1, 2):
+        with threadpool_limits(threads):
+            tool(collect, *words, "--out", f"{threads}.hdf5")
+    assert bdql.load_dataset("1.hdf5").facts() == bdql.load_dataset("2.hdf5").facts()
 
 
 def test_collect_writes_every_set(tool):

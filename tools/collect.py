@@ -10,6 +10,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 import recording
 from batches import SETS, Behaviour, collect
@@ -50,7 +51,8 @@ def rollout(args: argparse.Namespace) -> None:
     weights = read_policy(args.policy)
     sizes = bdql.Scaling(weights["fc0/weight"].shape[1], len(weights["last_fc/bias"]))
     bdql.check_sizes(sizes, bdql.make_env(args.env), "the policy")
-    arrays = recording.record(tanh_gaussian(weights, args.seed), args.env, args.rows, args.seed)
+    with threadpool_limits(1):  # NumPy's rounding depends on its threads, and episodes amplify any change
+        arrays = recording.record(tanh_gaussian(weights, args.seed), args.env, args.rows, args.seed)
     recording.write(args.out, arrays, args.label or f"rebuilt {args.env} ({args.policy.name})", args.env)
 
 
