@@ -4,7 +4,7 @@ algorithms:
   bdql:
   bdql_bc:
   bql_mlp:
-  bcq: {steps: 30000, eval_every: 5000, eval_episodes: 5, final_episodes: 20}
+  bcq: {steps: 100000, eval_every: 10000}
 tasks:
   halfcheetah_medium: {dataset: data/halfcheetah-medium.hdf5}
   hopper_medium: {dataset: data/hopper-medium.hdf5}
